@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from evolink_flows.core.row import Row
-from evolink_flows.pricing.sizes import PIXELS, RATIO
+from evolink_flows.core.row import Kind, Row
+from evolink_flows.core.sizes import PIXELS, RATIO
 
 ASPECT_RATIO_TOLERANCE = 0.05
 DURATION_TOLERANCE = 0.1
@@ -48,6 +48,10 @@ _LAYER_MODEL = re.compile(r"layerize")
 class CheckRequest:
     """What the built-in checks expect of the files of one task."""
 
+    kind: Kind | None = None
+    """The media kind of the task's main result. None if it is not known, or if the result is text."""
+    raw_format: str | None = None
+    """The extension of a requested format that has no header, such as `pcm`."""
     aspect_ratio: float | None = None
     """Width divided by height."""
     duration_seconds: float | None = None

@@ -35,3 +35,14 @@ class Price(Struct, frozen=True, omit_defaults=True):
         if self.status == "token_billed":
             return -(-amount * TOKEN_COST_MULTIPLIER.numerator // TOKEN_COST_MULTIPLIER.denominator)
         return amount
+
+
+def apply_assumed_inputs(input: dict[str, Any], assumed: dict[str, Any] | None) -> dict[str, Any]:
+    """Return a deep merge of `input` and `assumed`, in which the values of `input` take precedence."""
+    merged = dict(input)
+    for name, value in (assumed or {}).items():
+        if (existing := input.get(name)) is None:
+            merged[name] = apply_assumed_inputs({}, value) if isinstance(value, dict) else value
+        elif isinstance(existing, dict) and isinstance(value, dict):
+            merged[name] = apply_assumed_inputs(existing, value)
+    return merged

@@ -30,6 +30,8 @@ class StoredFile(Struct, frozen=True, omit_defaults=True):
     width: int | None = None
     height: int | None = None
     duration_seconds: float | None = None
+    pixel_hash: str | None = None
+    """Of an image's decoded pixels, or of a video's sampled frames. Metadata does not change it."""
 
 
 class CheckOutcome(Struct, frozen=True, omit_defaults=True):

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 ProviderName = Literal["evolink", "evolink-mcp", "morphic"]
 PROVIDER_NAMES: tuple[ProviderName, ...] = get_args(ProviderName)
 
-_PACKAGES = {"evolink": "evolink_rest", "evolink-mcp": "evolink_mcp", "morphic": "morphic"}
+_PACKAGES = {"evolink": "evolink.rest", "evolink-mcp": "evolink_mcp", "morphic": "morphic"}
 
 
 @dataclass(frozen=True)

@@ -167,7 +167,13 @@ class Faults:
     """Respond to this many reads of tasks with a proxy's HTML 401 page."""
     poll_html_401_rate: float = 0.0
     """Probability of an HTML 401 on a read of tasks."""
+    batch_polling_missing: bool = False
+    """EvoLink's route for reading several tasks responds 404."""
+    file_deletion_missing: bool = False
+    """EvoLink's route for deleting an upload responds 404."""
 
+    result_file: str = ""
+    """Serve the content of this file as every result."""
     result_blank: int = 0
     """Give this many tasks a flat image or video, or silent audio."""
     result_blank_rate: float = 0.0

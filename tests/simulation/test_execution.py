@@ -7,7 +7,7 @@ import pytest
 from evolink_flows.core.clock import HOUR
 from evolink_flows.core.errors import ServiceError
 from evolink_flows.engine.operations.redo import redo_generations
-from evolink_flows.providers.evolink_rest import EvolinkRest
+from evolink_flows.providers.evolink.rest import EvolinkRest
 from tests.simulation.helpers import run_timed
 from tests.simulation.simulation import Simulation, raise_storage_error
 from tests.support.jobs import REJECT, make_image_rows

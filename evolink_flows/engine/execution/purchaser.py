@@ -10,7 +10,7 @@ from evolink_flows.checks import build_check_request
 from evolink_flows.core.clock import HOUR, Clock
 from evolink_flows.core.errors import CannotSubmitError
 from evolink_flows.core.plan import Offer
-from evolink_flows.core.price import Price
+from evolink_flows.core.price import Price, apply_assumed_inputs
 from evolink_flows.core.row import Row
 from evolink_flows.engine.execution.actions import Submit, Target
 from evolink_flows.engine.execution.poller import Poller
@@ -20,7 +20,6 @@ from evolink_flows.engine.execution.work_queue import Priority, WorkQueue
 from evolink_flows.engine.planning.pricer import Pricer
 from evolink_flows.ledger import events
 from evolink_flows.ledger.attempts import Attempt
-from evolink_flows.pricing import apply_assumed_inputs
 from evolink_flows.providers.protocol import ProviderCapabilities, TaskStatus
 
 _MIN_URL_LIFETIME_SECONDS = 3 * HOUR

@@ -8,13 +8,12 @@ from msgspec.structs import replace
 from evolink_flows.checks import get_duration_bound
 from evolink_flows.core.pipeline import PipelineSpec
 from evolink_flows.core.plan import Offer, PendingReason, PendingWork
-from evolink_flows.core.price import Price
+from evolink_flows.core.price import Price, apply_assumed_inputs
 from evolink_flows.core.row import Row
 from evolink_flows.core.validation import IssueCollector, ValidationIssue
 from evolink_flows.engine.planning.dependencies import GenerationState
 from evolink_flows.engine.planning.pricer import Pricer
 from evolink_flows.pipeline import BindingError, ParentBound, bind_placeholders, has_unbounded_input
-from evolink_flows.pricing import apply_assumed_inputs
 from evolink_flows.providers.protocol import Model
 
 _UNBOUNDED_PRICE = Price("needs_input", None, "An input is a number from a parent that is not generated yet.")

@@ -9,7 +9,7 @@ from evolink_flows.core.result import Failure
 from evolink_flows.core.text import redact_secrets
 from evolink_flows.core.validation import ValidationIssue
 from evolink_flows.providers.coercion import coerce_dict, coerce_list
-from evolink_flows.providers.evolink import build_failure
+from evolink_flows.providers.evolink.responses import build_failure
 from evolink_flows.providers.http import DEFAULT_RETRY_AFTER_SECONDS, MAX_RETRY_AFTER_SECONDS
 
 _ITEM_PARAMETER_PATTERN = re.compile(r"inputs\[(\d+)\]\.?(.*)")

@@ -10,9 +10,9 @@ from evolink_flows.core.errors import ServiceError
 from evolink_flows.core.price import Price
 from evolink_flows.core.row import Row
 from evolink_flows.core.text import redact_secrets
-from evolink_flows.pricing.pricer import TOKEN_REASON
-from evolink_flows.pricing.request import Request, extract_priced_inputs
 from evolink_flows.providers.coercion import coerce_dict, coerce_list
+from evolink_flows.providers.evolink.pricing.pricer import TOKEN_REASON
+from evolink_flows.providers.evolink.pricing.request import Request, extract_priced_inputs
 from evolink_flows.providers.evolink_mcp.client import EvoLinkMcpClient
 from evolink_flows.providers.evolink_mcp.errors import ToolError
 from evolink_flows.providers.evolink_mcp.rate_limiter import call_with_retries

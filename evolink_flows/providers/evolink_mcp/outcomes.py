@@ -5,7 +5,7 @@ from typing import Any, Literal
 from evolink_flows.core.errors import EvolinkFlowsError, ServiceError
 from evolink_flows.core.result import Failure
 from evolink_flows.providers.coercion import coerce_dict, coerce_list, coerce_string
-from evolink_flows.providers.evolink import (
+from evolink_flows.providers.evolink.responses import (
     UNKNOWN_OUTCOME_RETRY_SECONDS,
     classify_unbilled_error,
     convert_cost_to_uc,

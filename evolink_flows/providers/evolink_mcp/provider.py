@@ -15,9 +15,9 @@ from evolink_flows.core.money import UC_PER_USD, Currency
 from evolink_flows.core.row import Kind, Reference, Row
 from evolink_flows.core.text import redact_secrets
 from evolink_flows.core.validation import ValidationIssue
-from evolink_flows.providers import evolink
 from evolink_flows.providers.coercion import coerce_list
-from evolink_flows.providers.evolink import convert_credits_to_uc
+from evolink_flows.providers.evolink import responses
+from evolink_flows.providers.evolink.responses import convert_credits_to_uc
 from evolink_flows.providers.evolink_mcp import outcomes, row_prices, submissions, tasks
 from evolink_flows.providers.evolink_mcp.client import EvoLinkMcpClient
 from evolink_flows.providers.evolink_mcp.errors import ToolError
@@ -49,15 +49,15 @@ ELEMENT_MODEL = "kling-custom-element"
 
 CAPABILITIES = ProviderCapabilities(
     name="evolink-mcp",
-    vendor=evolink.VENDOR,
+    vendor=responses.VENDOR,
     currency=Currency.UC,
     max_rows_per_request=MAX_ROWS_PER_CALL,
-    max_ids_per_poll=evolink.MAX_IDS_PER_POLL,
+    max_ids_per_poll=responses.MAX_IDS_PER_POLL,
     # Two polls a round for 100 rows, and 29 submissions of two requests each, fit in a minute's 115.
     min_poll_interval_seconds=2.5,
     max_concurrent_requests=4,
-    idempotency_ttl_seconds=evolink.IDEMPOTENCY_TTL_SECONDS,
-    result_url_ttl_seconds=evolink.RESULT_URL_TTL_SECONDS,
+    idempotency_ttl_seconds=responses.IDEMPOTENCY_TTL_SECONDS,
+    result_url_ttl_seconds=responses.RESULT_URL_TTL_SECONDS,
     accepts_urls=True,
     has_upload_quota=True,
     can_delete_uploads=False,

@@ -14,13 +14,13 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from evolink_flows.core.price import Price
+from evolink_flows.core.price import Price, apply_assumed_inputs
 from evolink_flows.core.row import Reference, Row
 from evolink_flows.core.validation import ValidationIssue
-from evolink_flows.pricing import MediaDurations, Pricer, apply_assumed_inputs
-from evolink_flows.pricing.quirks import MISSING_AUDIO_SECONDS
-from evolink_flows.pricing.request import REFERENCE_INPUTS
 from evolink_flows.providers.coercion import coerce_dict, coerce_list
+from evolink_flows.providers.evolink.pricing import MediaDurations, Pricer
+from evolink_flows.providers.evolink.pricing.quirks import MISSING_AUDIO_SECONDS
+from evolink_flows.providers.evolink.pricing.request import REFERENCE_INPUTS
 from evolink_flows.providers.evolink_mcp.client import EvoLinkMcpClient
 from evolink_flows.providers.evolink_mcp.errors import ToolError
 from evolink_flows.providers.evolink_mcp.estimates import (

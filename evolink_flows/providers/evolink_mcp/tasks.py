@@ -8,7 +8,7 @@ from typing import Any
 from evolink_flows.core.errors import ServiceError
 from evolink_flows.core.result import Failure
 from evolink_flows.providers.coercion import coerce_dict, coerce_list, coerce_string, parse_timestamp
-from evolink_flows.providers.evolink import (
+from evolink_flows.providers.evolink.responses import (
     HISTORY_PAGE_SIZE,
     MAX_HISTORY_PAGES,
     build_history_limit_error,

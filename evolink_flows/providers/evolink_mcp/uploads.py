@@ -12,7 +12,7 @@ from evolink_flows.core.errors import CannotSubmitError, EvolinkFlowsError, Serv
 from evolink_flows.core.row import Reference
 from evolink_flows.core.text import redact_secrets
 from evolink_flows.providers.coercion import coerce_string, parse_timestamp
-from evolink_flows.providers.evolink import MIN_UPLOAD_TTL_SECONDS
+from evolink_flows.providers.evolink.responses import MIN_UPLOAD_TTL_SECONDS
 from evolink_flows.providers.evolink_mcp.client import EvoLinkMcpClient
 from evolink_flows.providers.evolink_mcp.errors import ToolError
 from evolink_flows.providers.evolink_mcp.outcomes import get_account_failure

@@ -6,8 +6,8 @@ from contextlib import aclosing, asynccontextmanager
 
 import httpx
 
+from evolink_flows.core.price import apply_assumed_inputs
 from evolink_flows.core.row import Row
-from evolink_flows.pricing import apply_assumed_inputs
 from evolink_flows.providers.evolink_mcp import MemoryTokenStore, Tokens, connect
 from evolink_flows.providers.protocol import (
     GenerationRequest,

@@ -11,10 +11,9 @@ import pytest
 from evolink_flows.cli.sandbox import serve_with_environment
 from evolink_flows.core.clock import DAY, HOUR
 from evolink_flows.core.errors import AuthenticationError, EvolinkFlowsError, InputError, ServiceError
-from evolink_flows.core.price import Price
+from evolink_flows.core.price import Price, apply_assumed_inputs
 from evolink_flows.core.row import Reference, Row
 from evolink_flows.core.validation import ValidationIssue
-from evolink_flows.pricing import apply_assumed_inputs
 from evolink_flows.providers import PROVIDER_NAMES, Connection
 from evolink_flows.providers.evolink_mcp import MemoryTokenStore, Tokens
 from evolink_flows.providers.protocol import (

@@ -15,10 +15,9 @@ from evolink_flows.core.errors import (
     ServiceError,
     UploadQuotaError,
 )
-from evolink_flows.core.price import Price
+from evolink_flows.core.price import Price, apply_assumed_inputs
 from evolink_flows.core.row import Reference, Row
-from evolink_flows.pricing import apply_assumed_inputs
-from evolink_flows.providers.evolink_rest import connect
+from evolink_flows.providers.evolink.rest import connect
 from evolink_flows.providers.protocol import (
     Accepted,
     GenerationRequest,

@@ -8,8 +8,8 @@ import pytest
 
 from evolink_flows.cli.sandbox import serve_with_environment
 from evolink_flows.core.clock import HOUR
+from evolink_flows.core.price import apply_assumed_inputs
 from evolink_flows.core.row import Reference, Row
-from evolink_flows.pricing import apply_assumed_inputs
 from evolink_flows.providers import Connection
 from evolink_flows.providers.protocol import Accepted, GenerationRequest
 from evolink_flows.sandbox import Sandbox

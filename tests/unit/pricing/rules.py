@@ -1,6 +1,6 @@
 """Build small pricing rules for tests."""
 
-from evolink_flows.pricing import MediaDurations, Pricer
+from evolink_flows.providers.evolink.pricing import MediaDurations, Pricer
 
 
 def to_node(value):

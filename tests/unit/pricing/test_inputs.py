@@ -2,7 +2,8 @@
 
 import pytest
 
-from evolink_flows.pricing import MediaDurations, Pricer, apply_assumed_inputs
+from evolink_flows.core.price import apply_assumed_inputs
+from evolink_flows.providers.evolink.pricing import MediaDurations, Pricer
 from tests.unit.pricing.rules import (
     build_component,
     build_enum,
@@ -348,7 +349,7 @@ def test_resolution_is_valid_when_rule_declares_it():
 
 
 def test_price_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr("evolink_flows.pricing.pricer.MAX_CACHED_PRICES", 10)
+    monkeypatch.setattr("evolink_flows.providers.evolink.pricing.pricer.MAX_CACHED_PRICES", 10)
     pricer = build_pricer(build_per_unit_rule(build_number("input_seconds")))
 
     amounts = [pricer.estimate_price({}, MediaDurations(seconds)).amount for seconds in range(1, 26)]

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from evolink_flows.core.price import apply_assumed_inputs
 from evolink_flows.core.validation import ValidationIssue
-from evolink_flows.pricing import MediaDurations, Pricer, apply_assumed_inputs
+from evolink_flows.providers.evolink.pricing import MediaDurations, Pricer
 
 DATA = Path(__file__).resolve().parents[4] / "shared" / "data"
 if not (DATA / "pricing-cases.json").exists():

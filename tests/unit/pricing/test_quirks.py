@@ -3,7 +3,7 @@
 import pytest
 
 from evolink_flows.core.row import Reference, Row
-from evolink_flows.pricing import MediaDurations
+from evolink_flows.providers.evolink.pricing import MediaDurations
 from tests.unit.pricing.rules import (
     build_component,
     build_number,

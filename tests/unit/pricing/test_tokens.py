@@ -2,7 +2,7 @@
 
 import pytest
 
-from evolink_flows.pricing import MediaDurations
+from evolink_flows.providers.evolink.pricing import MediaDurations
 from tests.unit.pricing.rules import build_component, build_number, build_rule, estimate_price
 
 IMAGE_TOKENS = ("image_output_tokens", "image_input_tokens", "text_input_tokens", "text_cached_input_tokens")

@@ -10,9 +10,9 @@ from evolink_flows.core.price import Price
 from evolink_flows.core.row import Kind, Row
 from evolink_flows.core.text import sanitize_line
 from evolink_flows.core.validation import ValidationIssue
-from evolink_flows.pricing import MediaDurations, Pricer
 from evolink_flows.providers.coercion import coerce_dict, coerce_list, coerce_string, parse_timestamp
-from evolink_flows.providers.evolink_rest.gateway import Gateway, GatewayResponse
+from evolink_flows.providers.evolink.pricing import MediaDurations, Pricer
+from evolink_flows.providers.evolink.rest.gateway import Gateway, GatewayResponse
 from evolink_flows.providers.protocol import Model, ModelListing
 
 type Entries = list[dict[str, Any]]

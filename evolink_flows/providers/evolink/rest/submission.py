@@ -7,12 +7,12 @@ import httpx
 from evolink_flows.core.errors import CannotSubmitError
 from evolink_flows.core.result import Failure
 from evolink_flows.providers.coercion import coerce_dict, coerce_string
-from evolink_flows.providers.evolink import (
+from evolink_flows.providers.evolink.responses import (
     UNKNOWN_OUTCOME_RETRY_SECONDS,
     classify_unbilled_error,
     convert_cost_to_uc,
 )
-from evolink_flows.providers.evolink_rest.gateway import MISSING_KEY_MESSAGE, Gateway, GatewayResponse
+from evolink_flows.providers.evolink.rest.gateway import MISSING_KEY_MESSAGE, Gateway, GatewayResponse
 from evolink_flows.providers.http import classify_transport_error, parse_retry_after
 from evolink_flows.providers.protocol import (
     Accepted,

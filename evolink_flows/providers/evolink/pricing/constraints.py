@@ -8,10 +8,10 @@ from typing import Any
 
 from msgspec import Struct
 
+from evolink_flows.core.sizes import RATIO, parse_pixel_size
 from evolink_flows.core.text import format_count
-from evolink_flows.pricing.errors import InvalidInputError, build_value_error
-from evolink_flows.pricing.request import NESTED_PREFIX
-from evolink_flows.pricing.sizes import RATIO, parse_pixel_size
+from evolink_flows.providers.evolink.pricing.errors import InvalidInputError, build_value_error
+from evolink_flows.providers.evolink.pricing.request import NESTED_PREFIX
 
 _COMMON_RATIOS = ("auto", "1:1", "16:9", "9:16", "4:3", "3:4", "3:2", "2:3")
 

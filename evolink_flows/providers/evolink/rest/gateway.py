@@ -11,7 +11,7 @@ from evolink_flows.core.clock import Clock
 from evolink_flows.core.errors import AuthenticationError, ServiceError
 from evolink_flows.core.result import Failure
 from evolink_flows.providers.coercion import coerce_dict, coerce_string
-from evolink_flows.providers.evolink import build_failure
+from evolink_flows.providers.evolink.responses import build_failure
 from evolink_flows.providers.http import Http, parse_retry_after
 
 MISSING_KEY_MESSAGE = "There is no EvoLink API key. Set EVOLINK_API_KEY."

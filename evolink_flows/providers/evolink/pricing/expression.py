@@ -9,7 +9,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-from evolink_flows.pricing.errors import RuleError
+from evolink_flows.providers.evolink.pricing.errors import RuleError
 
 Value = bool | Fraction | str
 Variables = Callable[[str], Value]

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from evolink_flows.pricing.expression import Value, format_value, to_boolean, to_number
-from evolink_flows.pricing.request import NESTED_PREFIX
+from evolink_flows.providers.evolink.pricing.expression import Value, format_value, to_boolean, to_number
+from evolink_flows.providers.evolink.pricing.request import NESTED_PREFIX
 
 type Converter = Callable[[Value], Any]
 

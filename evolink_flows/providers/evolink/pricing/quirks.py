@@ -10,10 +10,14 @@ from typing import Any
 
 from msgspec import Struct
 
-from evolink_flows.pricing import tokens
-from evolink_flows.pricing.errors import CUSTOM_PRICE_HINT, InvalidInputError, build_value_error
-from evolink_flows.pricing.request import Missing, Provided, Request, RuleDefault, Source
-from evolink_flows.pricing.sizes import parse_pixel_size, parse_ratio
+from evolink_flows.core.sizes import parse_pixel_size, parse_ratio
+from evolink_flows.providers.evolink.pricing import tokens
+from evolink_flows.providers.evolink.pricing.errors import (
+    CUSTOM_PRICE_HINT,
+    InvalidInputError,
+    build_value_error,
+)
+from evolink_flows.providers.evolink.pricing.request import Missing, Provided, Request, RuleDefault, Source
 
 type Mapper = Callable[[Request], dict[str, Source]]
 

@@ -8,8 +8,8 @@ from urllib.parse import quote
 from evolink_flows.core.errors import CannotSubmitError, ServiceError, UploadQuotaError
 from evolink_flows.core.row import Reference
 from evolink_flows.providers.coercion import coerce_dict, coerce_string, parse_timestamp
-from evolink_flows.providers.evolink import MIN_UPLOAD_TTL_SECONDS
-from evolink_flows.providers.evolink_rest.gateway import Gateway, GatewayResponse
+from evolink_flows.providers.evolink.responses import MIN_UPLOAD_TTL_SECONDS
+from evolink_flows.providers.evolink.rest.gateway import Gateway, GatewayResponse
 from evolink_flows.providers.protocol import Upload
 
 UPLOAD_DIRECTORY = "evolink-flows"

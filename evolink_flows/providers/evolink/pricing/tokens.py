@@ -13,9 +13,14 @@ from typing import Any
 
 from msgspec import Struct
 
-from evolink_flows.pricing.errors import CUSTOM_PRICE_HINT, UnpricedError, build_value_error, format_choices
-from evolink_flows.pricing.request import IMAGE_INPUTS, Request
-from evolink_flows.pricing.sizes import parse_pixel_size, parse_ratio
+from evolink_flows.core.sizes import parse_pixel_size, parse_ratio
+from evolink_flows.providers.evolink.pricing.errors import (
+    CUSTOM_PRICE_HINT,
+    UnpricedError,
+    build_value_error,
+    format_choices,
+)
+from evolink_flows.providers.evolink.pricing.request import IMAGE_INPUTS, Request
 
 # The parameter names that rules use for each type of token. The first that a rule declares gets the count.
 _TEXT_INPUT = ("text_input_tokens", "input_tokens")

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from evolink_flows.pricing.durations import AUDIO_INPUTS, VIDEO_INPUTS, MediaDurations
+from evolink_flows.providers.evolink.pricing.durations import AUDIO_INPUTS, VIDEO_INPUTS, MediaDurations
 
 NESTED_PREFIX = "model_params."
 IMAGE_INPUTS = ("image_urls", "image_url", "image", "image_start", "image_end", "ref_image_url", "keyframes")

@@ -8,26 +8,31 @@ from msgspec.structs import replace
 
 from evolink_flows.core.price import Price
 from evolink_flows.core.validation import ValidationIssue
-from evolink_flows.pricing.constraints import CONSTRAINTS, validate_input
-from evolink_flows.pricing.durations import MediaDurations
-from evolink_flows.pricing.errors import (
+from evolink_flows.providers.evolink.pricing.constraints import CONSTRAINTS, validate_input
+from evolink_flows.providers.evolink.pricing.durations import MediaDurations
+from evolink_flows.providers.evolink.pricing.errors import (
     CUSTOM_PRICE_HINT,
     InvalidInputError,
     MissingValueError,
     RuleError,
     UnpricedError,
 )
-from evolink_flows.pricing.parameters import (
+from evolink_flows.providers.evolink.pricing.parameters import (
     OUTPUT_COUNTS,
     ParameterResolver,
     assign_token_counts,
     find_ignored_columns,
     list_input_columns,
 )
-from evolink_flows.pricing.quirks import MISSING_MEDIA_SECONDS, QUIRK_INPUTS, find_quirks
-from evolink_flows.pricing.request import NESTED_PREFIX, Provided, Request, extract_priced_inputs
-from evolink_flows.pricing.rule import Rule
-from evolink_flows.pricing.settings import SETTINGS
+from evolink_flows.providers.evolink.pricing.quirks import MISSING_MEDIA_SECONDS, QUIRK_INPUTS, find_quirks
+from evolink_flows.providers.evolink.pricing.request import (
+    NESTED_PREFIX,
+    Provided,
+    Request,
+    extract_priced_inputs,
+)
+from evolink_flows.providers.evolink.pricing.rule import Rule
+from evolink_flows.providers.evolink.pricing.settings import SETTINGS
 
 MAX_CACHED_PRICES = 10_000
 """Per model. Rows with measured media can all have different prices."""
@@ -182,17 +187,6 @@ class Pricer:
         if tokens:
             return Price("token_billed", amount, TOKEN_REASON, assumed)
         return Price("estimated", amount, None, assumed)
-
-
-def apply_assumed_inputs(input: dict[str, Any], assumed: dict[str, Any] | None) -> dict[str, Any]:
-    """Return a deep merge of `input` and `assumed`, in which the values of `input` take precedence."""
-    merged = dict(input)
-    for name, value in (assumed or {}).items():
-        if (existing := input.get(name)) is None:
-            merged[name] = apply_assumed_inputs({}, value) if isinstance(value, dict) else value
-        elif isinstance(existing, dict) and isinstance(value, dict):
-            merged[name] = apply_assumed_inputs(existing, value)
-    return merged
 
 
 def _parse_rule(source: dict[str, Any] | None, kind: str) -> Rule | Price:

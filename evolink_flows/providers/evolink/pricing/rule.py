@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from evolink_flows.pricing.errors import RuleError, format_choices
-from evolink_flows.pricing.expression import (
+from evolink_flows.providers.evolink.pricing.errors import RuleError, format_choices
+from evolink_flows.providers.evolink.pricing.expression import (
     Compiler,
     Value,
     Variables,

@@ -7,8 +7,8 @@ import httpx
 from evolink_flows.core.clock import Clock
 from evolink_flows.core.errors import AuthenticationError
 from evolink_flows.providers import http
-from evolink_flows.providers.evolink_rest.gateway import Gateway
-from evolink_flows.providers.evolink_rest.provider import EvolinkRest
+from evolink_flows.providers.evolink.rest.gateway import Gateway
+from evolink_flows.providers.evolink.rest.provider import EvolinkRest
 
 __all__ = ["EvolinkRest", "connect"]
 

@@ -4,15 +4,15 @@ import math
 from fractions import Fraction
 from typing import Any
 
-from evolink_flows.pricing.durations import AUDIO_INPUTS, VIDEO_INPUTS
-from evolink_flows.pricing.errors import (
+from evolink_flows.providers.evolink.pricing.durations import AUDIO_INPUTS, VIDEO_INPUTS
+from evolink_flows.providers.evolink.pricing.errors import (
     CUSTOM_PRICE_HINT,
     InvalidInputError,
     MissingValueError,
     UnpricedError,
     build_value_error,
 )
-from evolink_flows.pricing.expression import (
+from evolink_flows.providers.evolink.pricing.expression import (
     Value,
     format_value,
     parse_number,
@@ -20,10 +20,22 @@ from evolink_flows.pricing.expression import (
     to_boolean,
     to_number,
 )
-from evolink_flows.pricing.quirks import DERIVED_PARAMETERS, MISSING_MEDIA_SECONDS, OUTPUT_DURATIONS, Quirks
-from evolink_flows.pricing.request import IMAGE_INPUTS, NESTED_PREFIX, Missing, Provided, Request, Source
-from evolink_flows.pricing.rule import Parameter, Rule
-from evolink_flows.pricing.settings import SETTINGS
+from evolink_flows.providers.evolink.pricing.quirks import (
+    DERIVED_PARAMETERS,
+    MISSING_MEDIA_SECONDS,
+    OUTPUT_DURATIONS,
+    Quirks,
+)
+from evolink_flows.providers.evolink.pricing.request import (
+    IMAGE_INPUTS,
+    NESTED_PREFIX,
+    Missing,
+    Provided,
+    Request,
+    Source,
+)
+from evolink_flows.providers.evolink.pricing.rule import Parameter, Rule
+from evolink_flows.providers.evolink.pricing.settings import SETTINGS
 
 OUTPUT_COUNTS = ("n", "count", "image_count", "video_count")
 _INPUT_DURATIONS = ("input_seconds", "first_input_video_seconds")

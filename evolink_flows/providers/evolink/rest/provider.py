@@ -16,13 +16,13 @@ from evolink_flows.core.money import Currency
 from evolink_flows.core.price import Price
 from evolink_flows.core.row import Reference, Row
 from evolink_flows.core.validation import ValidationIssue
-from evolink_flows.providers import evolink
 from evolink_flows.providers.coercion import coerce_dict, coerce_list, coerce_string, parse_timestamp
-from evolink_flows.providers.evolink import convert_cost_to_uc, convert_credits_to_uc
-from evolink_flows.providers.evolink_rest.catalogue import Catalogue
-from evolink_flows.providers.evolink_rest.files import FileService
-from evolink_flows.providers.evolink_rest.gateway import Gateway, GatewayResponse
-from evolink_flows.providers.evolink_rest.submission import (
+from evolink_flows.providers.evolink import responses
+from evolink_flows.providers.evolink.responses import convert_cost_to_uc, convert_credits_to_uc
+from evolink_flows.providers.evolink.rest.catalogue import Catalogue
+from evolink_flows.providers.evolink.rest.files import FileService
+from evolink_flows.providers.evolink.rest.gateway import Gateway, GatewayResponse
+from evolink_flows.providers.evolink.rest.submission import (
     MODEL_UNAVAILABLE_CODES,
     serialize_request,
     submit_request,
@@ -52,14 +52,14 @@ _HEALTH_RELOAD_INTERVAL_SECONDS = 5
 class EvolinkRest:
     capabilities = ProviderCapabilities(
         name="evolink",
-        vendor=evolink.VENDOR,
+        vendor=responses.VENDOR,
         currency=Currency.UC,
         max_rows_per_request=1,
-        max_ids_per_poll=evolink.MAX_IDS_PER_POLL,
+        max_ids_per_poll=responses.MAX_IDS_PER_POLL,
         min_poll_interval_seconds=0.175,
         max_concurrent_requests=64,
-        idempotency_ttl_seconds=evolink.IDEMPOTENCY_TTL_SECONDS,
-        result_url_ttl_seconds=evolink.RESULT_URL_TTL_SECONDS,
+        idempotency_ttl_seconds=responses.IDEMPOTENCY_TTL_SECONDS,
+        result_url_ttl_seconds=responses.RESULT_URL_TTL_SECONDS,
         accepts_urls=True,
         has_upload_quota=True,
         can_delete_uploads=True,
@@ -165,8 +165,8 @@ class EvolinkRest:
 
     async def list_tasks(self, since: float) -> Sequence[AccountTask]:
         tasks_by_id: dict[str, AccountTask] = {}
-        for page in range(1, evolink.MAX_HISTORY_PAGES + 1):
-            query = {"page": page, "page_size": evolink.HISTORY_PAGE_SIZE}
+        for page in range(1, responses.MAX_HISTORY_PAGES + 1):
+            query = {"page": page, "page_size": responses.HISTORY_PAGE_SIZE}
             response = await self._gateway.call_endpoint("GET", "/v1/tasks", params=query)
             tasks = [
                 task
@@ -182,7 +182,7 @@ class EvolinkRest:
                 or (isinstance(total, int) and len(tasks_by_id) >= total)
             ):
                 return [task for task in tasks_by_id.values() if not _is_created_before(task, since)]
-        raise evolink.build_history_limit_error()
+        raise responses.build_history_limit_error()
 
     async def upload_file(self, file: Reference, content: bytes) -> Upload:
         return await self._files.upload_file(file, content)
@@ -258,7 +258,7 @@ def _parse_task_status(task: dict[str, Any]) -> TaskStatus:
     credits = usage.get("credits_used")
     if credits is None:
         credits = coerce_dict(usage.get("cost")).get("credits")
-    return evolink.build_task_status(task, result_data=task.get("result_data"), credits=credits)
+    return responses.build_task_status(task, result_data=task.get("result_data"), credits=credits)
 
 
 def _parse_account_task(entry: dict[str, Any]) -> AccountTask | None:

@@ -1,0 +1,1 @@
+"""EvoLink: its prices, model inputs, response formats and REST API."""

@@ -32,6 +32,8 @@ class StoredFile(Struct, frozen=True, omit_defaults=True):
     duration_seconds: float | None = None
     pixel_hash: str | None = None
     """Of an image's decoded pixels, or of a video's sampled frames. Metadata does not change it."""
+    has_transparency: bool | None = None
+    """Whether an image has a pixel that is not opaque. None if unknown."""
 
 
 class CheckOutcome(Struct, frozen=True, omit_defaults=True):

@@ -24,6 +24,11 @@ class Reference(Struct, frozen=True, omit_defaults=True):
     """Without the dot, and taken from the content rather than the name."""
     duration_seconds: float | None = None
     """Of a video or audio file whose format can be measured."""
+    width: int | None = None
+    """Of an image or a video as it is displayed, after any rotation."""
+    height: int | None = None
+    has_transparency: bool | None = None
+    """Whether an image has a pixel that is not opaque. None if unknown."""
 
 
 class ParentField(Struct, frozen=True, omit_defaults=True):

@@ -35,6 +35,10 @@ class StoredFile(Struct, frozen=True, omit_defaults=True):
     has_transparency: bool | None = None
     """Whether an image has a pixel that is not opaque. None if unknown."""
 
+    @property
+    def content_hash(self) -> str:
+        return self.pixel_hash or self.sha256
+
 
 class CheckOutcome(Struct, frozen=True, omit_defaults=True):
     """The outcome of one check on the files of one attempt. Only `failed` rejects the result."""

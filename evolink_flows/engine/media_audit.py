@@ -2,19 +2,16 @@
 
 import asyncio
 
-from evolink_flows.core.clock import DAY
 from evolink_flows.core.database import TemporaryDatabase
 from evolink_flows.core.errors import LedgerError
 from evolink_flows.core.text import format_count, sanitize_line
 from evolink_flows.ledger import codec, events
-from evolink_flows.ledger.attempts import Attempt
+from evolink_flows.ledger.attempts import MAX_RESULT_URL_SECONDS, Attempt
 from evolink_flows.ledger.ledger import Ledger
 from evolink_flows.ledger.reader import LedgerReader
 from evolink_flows.storage.hashing import compute_object_hash
 from evolink_flows.transfer.object_keys import MEDIA_PREFIX, build_media_stem, parse_media_stems
 
-MAX_RESULT_URL_SECONDS = 8 * DAY
-"""The longest that any result URL is known to work."""
 _EVENTS_PER_COMMIT = 1000
 
 

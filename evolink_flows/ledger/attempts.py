@@ -5,11 +5,15 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from evolink_flows.checks import BUILT_IN_CHECKS
+from evolink_flows.core.clock import DAY
 from evolink_flows.core.money import Currency
 from evolink_flows.core.pipeline import StepSpec
 from evolink_flows.core.price import PriceStatus
 from evolink_flows.core.result import DEFAULT_STEP_NAME, CheckOutcome, Failure, Status, StoredFile, Verdict
 from evolink_flows.core.row import Row
+
+MAX_RESULT_URL_SECONDS = 8 * DAY
+"""The longest that any result URL is known to work."""
 
 type Phase = Literal["submitting", "aborted", "running", "completed", "stored", "failed", "lost"]
 """`submitting`: no response is recorded. `aborted`: no task was started. `completed`: the files are not
@@ -145,6 +149,15 @@ class Attempt(Struct, frozen=True, omit_defaults=True, tag="attempt"):
             if check.status == "failed" and (step is None or _is_check_enabled(check.name, step)):
                 return Failure(check.name, check.reason or f"The check {check.name} failed.")
         return None
+
+    def should_download_again(self, now: float) -> bool:
+        """The file that failed `decode` may have been damaged in transit, and its URL may still work."""
+        return (
+            self.phase == "stored"
+            and self.verdict is None
+            and now - self.created_at < MAX_RESULT_URL_SECONDS
+            and any(check.name == "decode" and check.status == "failed" for check in self.checks)
+        )
 
     def list_missing_checks(self, step: StepSpec) -> list[str]:
         """Return the checks and the scoring function of `step` that have no outcome for the stored files."""

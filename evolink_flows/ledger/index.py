@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from evolink_flows.core.database import TemporaryDatabase
+from evolink_flows.core.result import StoredFile
 from evolink_flows.ledger.attempts import Attempt
 
 _MAX_CACHED_ROW_KEYS = 2500
@@ -29,6 +30,7 @@ class _ItemKeys(msgspec.Struct):
 
 class _FileHash(msgspec.Struct):
     sha256: str
+    pixel_hash: str | None = None
 
 
 class _AttemptKeys(msgspec.Struct, tag="attempt"):
@@ -57,7 +59,7 @@ class AttemptIndex:
     def __init__(self) -> None:
         self.record_count = 0
         self._database = TemporaryDatabase(
-            "CREATE TABLE records (row_key, attempt_id, generation_id, sha256, record)"
+            "CREATE TABLE records (row_key, attempt_id, generation_id, content_hash, record)"
         )
         self._indexed_columns: set[str] = set()
         self._cached_records: OrderedDict[str, tuple[Attempt | RedoCount, ...]] = OrderedDict()
@@ -107,9 +109,10 @@ class AttemptIndex:
     def list_keys_by_generation_id(self, generation_id: str) -> list[str]:
         return [key for (key,) in self._select("generation_id", "row_key", generation_id)]
 
-    def list_keys_by_sha256(self, sha256: str, limit: int) -> list[str]:
-        """Return the row keys of the first attempts whose first file has this hash."""
-        return [key for (key,) in self._select("sha256", "row_key", sha256, limit)]
+    def list_keys_by_content(self, file: StoredFile, limit: int) -> list[str]:
+        """Return the row keys of the first attempts whose first file has the pixels or the bytes of `file`."""
+        hashes = dict.fromkeys([file.content_hash, file.sha256])
+        return [key for value in hashes for (key,) in self._select("content_hash", "row_key", value, limit)]
 
     def list_keys_by_row_hash(self, row_hash: str) -> list[str]:
         if not self.record_count:
@@ -142,5 +145,5 @@ class AttemptIndex:
 def _build_columns(record: Attempt | _AttemptKeys | RedoCount, encoded: bytes) -> Sequence[object]:
     if isinstance(record, RedoCount):
         return record.row_key, None, None, None, encoded
-    sha256 = record.files[0].sha256 if record.files else None
-    return record.item.row_key, record.id, record.item.row.id, sha256, encoded
+    content_hash = (record.files[0].pixel_hash or record.files[0].sha256) if record.files else None
+    return record.item.row_key, record.id, record.item.row.id, content_hash, encoded

@@ -85,6 +85,8 @@ def _update_attempt(attempt: Attempt, event: events.AttemptEvent, verdict_count:
         case events.FilesStored():
             stored = replace(attempt, phase="stored", error=None, is_expired=False, lost_paths=())
             stored = replace(stored, files=tuple(event.files), warning=event.warning)
+            if attempt.files and _list_hashes(attempt) != _list_hashes(stored):
+                stored = replace(stored, checks=())  # The outcomes were of other content.
             return _merge_checks(stored, event)
         case events.TaskFailed():
             failed = replace(attempt, phase="failed", error=event.error, is_expired=False)
@@ -146,6 +148,10 @@ def _add_duplicate_task(attempt: Attempt, task: DuplicateTask) -> Attempt:
 
 def _settle_charge(attempt: Attempt, charged: int | None) -> Attempt:
     return attempt if charged is None else replace(attempt, charged=charged, is_provisional=False)
+
+
+def _list_hashes(attempt: Attempt) -> list[str]:
+    return [file.sha256 for file in attempt.files]
 
 
 def _merge_checks(attempt: Attempt, event: events.FilesStored | events.ChecksCompleted) -> Attempt:

@@ -50,6 +50,7 @@ class Observations:
 
     retrievals: dict[str, Retrieval] = field(default_factory=dict)
     sent_keys: set[str] = field(default_factory=set)
+    redownloaded_attempt_ids: set[str] = field(default_factory=set)
     checked_attempt_ids: set[str] = field(default_factory=set)
     skipped_models: set[str] = field(default_factory=set)
     probe_ids: set[str] = field(default_factory=set)
@@ -90,6 +91,12 @@ class Download(Struct, frozen=True):
     attempts: list[Attempt]
 
 
+class DownloadAgain(Struct, frozen=True):
+    """Replace a stored file that does not decode, if its URL now gives other bytes."""
+
+    attempt: Attempt
+
+
 class RunChecks(Struct, frozen=True):
     attempt: Attempt
     names: list[str]
@@ -108,7 +115,7 @@ class Finish(Struct, frozen=True):
     """It was not submitted because of this model's circuit."""
 
 
-type Action = Submit | Replay | Poll | Download | RunChecks | Wait | Finish
+type Action = Submit | Replay | Poll | Download | DownloadAgain | RunChecks | Wait | Finish
 
 
 def decide_next_action(
@@ -131,6 +138,8 @@ def decide_next_action(
                 waits.append(retrieval.retry_at - now)
             else:
                 polls.append(attempt)
+        elif attempt.should_download_again(now) and attempt.id not in observations.redownloaded_attempt_ids:
+            return DownloadAgain(attempt)
         elif attempt.id not in observations.checked_attempt_ids and (
             names := attempt.list_missing_checks(target.step)
         ):

@@ -27,9 +27,8 @@ from evolink_flows.engine.execution.actions import Policy, Target
 from evolink_flows.engine.execution.reconciler import WorkItem
 from evolink_flows.engine.execution.run_state import MIN_RETRY_TIMEOUT_SECONDS, StopSignal
 from evolink_flows.engine.execution.wiring import RunInputs, build_workers
-from evolink_flows.engine.media_audit import MAX_RESULT_URL_SECONDS
 from evolink_flows.engine.outcome import StopReason, build_stop_reason
-from evolink_flows.ledger.attempts import Attempt
+from evolink_flows.ledger.attempts import MAX_RESULT_URL_SECONDS, Attempt
 from evolink_flows.ledger.state import LedgerState
 
 ROWS_PER_BATCH = 1000
@@ -218,7 +217,8 @@ class Controller:
             elif not should_check:
                 return
             elif any(
-                each.is_in_flight or each.has_missing_checks() for each in rows.evaluator.evaluate_row(row)
+                each.is_in_flight or each.has_missing_checks(self._clock())
+                for each in rows.evaluator.evaluate_row(row)
             ):
                 for generation in row.generations:
                     generation.pending = None  # The approval does not cover this row.

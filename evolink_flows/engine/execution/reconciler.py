@@ -79,9 +79,8 @@ class Reconciler:
             )
             if isinstance(action, actions.Submit) and item.has_rejected_parent():
                 action = actions.Finish()
-            if not isinstance(action, actions.RunChecks) and self._release_finished_attempts(
-                item, history, action
-            ):
+            is_judging = isinstance(action, actions.RunChecks | actions.DownloadAgain)
+            if not is_judging and self._release_finished_attempts(item, history, action):
                 continue
             match action:
                 case actions.Submit():
@@ -95,6 +94,9 @@ class Reconciler:
                 case actions.Download():
                     item.on_stage(Stage.POLLED)
                     await self._retrieve_attempts(item, action.attempts, self.retriever.download_attempt)
+                case actions.DownloadAgain():
+                    item.observations.redownloaded_attempt_ids.add(action.attempt.id)
+                    await self.retriever.download_again(action.attempt)
                 case actions.RunChecks():
                     item.observations.checked_attempt_ids.add(action.attempt.id)
                     await self.checker.run_checks(

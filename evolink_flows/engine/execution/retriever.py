@@ -1,7 +1,7 @@
 """Poll and download a paid task once, and record what that showed. Nothing here generates again."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from evolink_flows.checks import BUILT_IN_CHECKS, build_check_request
@@ -84,18 +84,9 @@ class Retriever:
         if retrieval.is_final_without_files and not retrieval.urls and not attempt.expected_file_count:
             self._record_stored(attempt, DownloadResult([]))
             return
-        request = DownloadRequest(
-            self.ledger.store,
-            build_media_stem(attempt.item.row.id, attempt.id),
-            retrieval.urls,
-            attempt.present_files,
-            self._allow_loopback,
-            # The object at a lost path may be corrupt, and adopting it would record its hash as the right one.
-            retrieval.may_be_stored and not attempt.lost_paths,
-            build_check_request(attempt.item.row, attempt.item.skip_checks),
-        )
-        async with self._semaphore.acquire(priority=attempt.created_at):
-            result = await self.downloads.download_files(request)
+        # The object at a lost path may be corrupt, and adopting it would record its hash as the right one.
+        may_be_stored = retrieval.may_be_stored and not attempt.lost_paths
+        result = await self._download_files(attempt, retrieval.urls, attempt.present_files, may_be_stored)
         attempt = self.ledger.get_attempt(attempt.id)
         retrieval.may_be_stored = result.error is not None and result.error.code in _STORAGE_ERROR_CODES
         if attempt.phase == "running":
@@ -105,6 +96,31 @@ class Retriever:
             self._handle_download_error(attempt, retrieval, result.error or NO_URL, result.files)
         else:
             self._record_stored(attempt, result)
+
+    async def download_again(self, attempt: Attempt) -> None:
+        """The stored files remain the result unless every URL can be downloaded."""
+        if attempt.vendor != self.provider.capabilities.vendor:
+            return
+        status = await self.poller.poll_task(attempt, immediately=True)
+        if isinstance(status, TaskStatus) and len(status.urls) >= len(attempt.files):
+            result = await self._download_files(attempt, status.urls, (), False)
+            if result.error is None and tuple(result.files) != attempt.files:
+                self._record_stored(self.ledger.get_attempt(attempt.id), result)
+
+    async def _download_files(
+        self, attempt: Attempt, urls: Sequence[str], stored_files: Sequence[StoredFile], may_be_stored: bool
+    ) -> DownloadResult:
+        request = DownloadRequest(
+            self.ledger.store,
+            build_media_stem(attempt.item.row.id, attempt.id),
+            urls,
+            stored_files,
+            self._allow_loopback,
+            may_be_stored,
+            build_check_request(attempt.item.row, attempt.item.skip_checks),
+        )
+        async with self._semaphore.acquire(priority=attempt.created_at):
+            return await self.downloads.download_files(request)
 
     def _is_own(self, attempt: Attempt) -> bool:
         return attempt.created_at >= self.activity.started_at

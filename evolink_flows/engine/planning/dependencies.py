@@ -76,8 +76,11 @@ class GenerationState(Struct):
     def list_missing_tasks(self) -> tuple[int, ...]:
         return () if self.blocker else self.history.list_missing_tasks(self.planned.task_count, self.step)
 
-    def has_missing_checks(self) -> bool:
-        return any(attempt.list_missing_checks(self.step) for attempt in self.attempts)
+    def has_missing_checks(self, now: float) -> bool:
+        return any(
+            attempt.list_missing_checks(self.step) or attempt.should_download_again(now)
+            for attempt in self.attempts
+        )
 
 
 class RowEvaluator:
@@ -85,7 +88,7 @@ class RowEvaluator:
         self._spec = spec
         self._vendor = vendor
         self._ledger = ledger
-        self._clock = clock
+        self.clock = clock
 
     def evaluate_row(self, row: PlannedRow) -> list[GenerationState]:
         states: dict[int, GenerationState] = {}
@@ -119,7 +122,7 @@ class RowEvaluator:
             return state
         state.row_key = f"{compute_row_hash(self._vendor, state.row)}-{spec.candidate - 1}"
         state.with_history(self._ledger.get_history(state.row_key))
-        if state.list_missing_tasks() and (message := find_expired_id(planned.row, parents, self._clock())):
+        if state.list_missing_tasks() and (message := find_expired_id(planned.row, parents, self.clock())):
             state.blocker = Failure(UPSTREAM_FAILED, message)
             state.status = "blocked" if state.status == "pending" else state.status
         return state

@@ -11,14 +11,15 @@ from evolink_flows.ledger.reader import LedgerReader, get_row_hash
 
 
 class DiffBuilder:
-    def __init__(self, ledger: LedgerReader, keys: RowKeyTable) -> None:
+    def __init__(self, ledger: LedgerReader, keys: RowKeyTable, now: float) -> None:
+        self._now = now
         self.diff = PlanDiff()
         self._ledger = ledger
         self._keys = keys
 
     def count_generation(self, state: GenerationState, match: KeyMatch | None, *, is_pending: bool) -> None:
         diff = self.diff
-        diff.unchecked_count += state.has_missing_checks()
+        diff.unchecked_count += state.has_missing_checks(self._now)
         if is_pending:
             if match and match.identical_to:
                 diff.identical_count += 1

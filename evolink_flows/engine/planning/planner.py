@@ -54,7 +54,7 @@ class Planner:
         await ledger.load_index()
         keys = await asyncio.to_thread(RowKeyTable, ledger, self._iter_root_generations(job_input, models))
         plan = self._create_header(job_input, max_cost)
-        issues, quote, diff = IssueCollector(), QuoteBuilder(), DiffBuilder(ledger, keys)
+        issues, quote, diff = IssueCollector(), QuoteBuilder(), DiffBuilder(ledger, keys, self.clock())
         pricer = Pricer(self.provider, self.options, ledger.retry)
         quoter = ChunkQuoter(
             spec, pricer, models, self.account.allowed_models if self.account else None, issues

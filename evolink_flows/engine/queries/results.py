@@ -67,7 +67,7 @@ def build_row_results(plan: Plan, row: PlannedRow, evaluator: RowEvaluator) -> l
     states = evaluator.evaluate_row(row)
     results = []
     for state, spec in zip(states, plan.spec.generations, strict=True):
-        result = _build_result(plan, state)
+        result = _build_result(plan, state, evaluator.clock())
         result.row_id, result.matrix, result.candidate = row.id, spec.matrix, spec.candidate
         if state.parent_indexes:
             result.parent_ids = [states[index].row.id for index in state.parent_indexes]
@@ -90,7 +90,7 @@ def build_attempt_result(attempt: Attempt, step: StepSpec | None) -> Result:
     return result
 
 
-def _build_result(plan: Plan, state: GenerationState) -> Result:
+def _build_result(plan: Plan, state: GenerationState, now: float) -> Result:
     row, step, pending = state.row, state.step, state.planned.pending
     result = Result(
         row.id,
@@ -121,7 +121,7 @@ def _build_result(plan: Plan, state: GenerationState) -> Result:
     if state.blocker:
         result.has_pending_work = state.blocker.code != UPSTREAM_FAILED or bool(pending)
     else:
-        result.has_pending_work = state.has_missing_checks() or (
+        result.has_pending_work = state.has_missing_checks(now) or (
             state.status != "stored" and (state.is_unfinished or bool(state.list_missing_tasks()))
         )
     return result

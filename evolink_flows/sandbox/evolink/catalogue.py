@@ -413,8 +413,17 @@ _AUDIO = [
         "A speech model that yields one file",
         "audio",
         "text_to_speech",
-        {"prompt": _REQUIRED_TEXT, "voice": _TEXT},
+        {"prompt": _REQUIRED_TEXT, "voice": _TEXT, "subtitles": _BOOLEAN},
         charges.build_flat_components(6800),
+    ),
+    Model(
+        "sandbox-lyrics",
+        "A model that yields timestamped lyrics and no file",
+        "audio",
+        "lyrics_alignment",
+        {"prompt": _TEXT},
+        charges.build_flat_components(10),
+        file_count=0,
     ),
 ]
 

@@ -13,6 +13,7 @@ from .views import build_task_view, get_history_page
 
 _MAX_TASK_IDS = 50
 _MAX_PAGE_SIZE = 100
+_PROTOCOL_BY_KIND = {"image": "openai-images", "video": "evolink-video-generations", "audio": "openai-audio"}
 
 
 def build_error_response(api_error: ApiError) -> Response:
@@ -164,7 +165,7 @@ class Rest:
                 "display_name": model.title,
                 "aliases": model.aliases,
                 "capabilities": [model.kind],
-                "protocols": ["async_task"],
+                "protocols": [_PROTOCOL_BY_KIND[model.kind]],
                 "lifecycle": "retired" if model.id == self._state.faults.retired_model else "active",
             }
             for model in MODELS

@@ -590,3 +590,15 @@ async def test_upload_error_without_a_cause_is_classified_by_the_quota(code, use
 
     with pytest.raises(error):
         await create_mock_provider(respond).upload_file(FILE, PHOTO)
+
+
+@pytest.mark.parametrize("status", [200, 403])
+@pytest.mark.parametrize(
+    ("message", "error"),
+    [("quota exceeded: used 100/100", UploadQuotaError), ("cannot read quota", ServiceError)],
+)
+async def test_quota_code_means_a_full_quota_only_with_its_message(status, message, error):
+    response = httpx.Response(status, json={"success": False, "code": 40003, "msg": message})
+
+    with pytest.raises(error):
+        await create_mock_provider(response).upload_file(FILE, PHOTO)

@@ -13,7 +13,9 @@ from evolink_flows.providers.evolink.rest.gateway import Gateway, GatewayRespons
 from evolink_flows.providers.protocol import Upload
 
 UPLOAD_DIRECTORY = "evolink-flows"
-# Neither the quota error message nor the response of /quota is documented.
+_QUOTA_CHECK_CODE = 40003
+"""Its message is `quota exceeded: used 100/100`, or another if the service could not count the files."""
+# Neither the other forms of the quota error nor the response of /quota is documented.
 _QUOTA_MESSAGE_PATTERN = re.compile(r"quota|配额", re.IGNORECASE)
 _REMAINING_KEYS = ("remain_files", "remaining_files", "remaining")
 _USED_AND_LIMIT_KEYS = (("used_files", "max_files"), ("used", "limit"))
@@ -41,6 +43,8 @@ class FileService:
             )
             return Upload(url, coerce_string(stored_file.get("file_id")), expires_at)
         message = self._gateway.parse_failure(response).message.rstrip(".")
+        if response.body.get("code") == _QUOTA_CHECK_CODE and "quota exceeded" not in message.lower():
+            raise ServiceError(f"EvoLink could not check the file quota: {message}.")
         is_rejected = response.status == 413 or (
             response.body.get("success") is False and response.status < 500
         )
@@ -74,5 +78,5 @@ class FileService:
         response = await self._gateway.send_request(method, f"{self._url}/{path}", **arguments)
         # This service may return HTTP 200 and put the real status in the body.
         if response.status == 200 and isinstance(code := response.body.get("code"), int):
-            response.status = code
+            response.status = 403 if code == _QUOTA_CHECK_CODE else code
         return response

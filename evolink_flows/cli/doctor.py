@@ -1,4 +1,4 @@
-"""`doctor`: checks a set-up from end to end, and spends nothing."""
+"""`doctor`: checks a set-up from end to end. It spends nothing, except with `--live`."""
 
 import asyncio
 import contextlib
@@ -9,18 +9,22 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from evolink_flows.cli import arguments as a
-from evolink_flows.cli.output import print_json, print_message
+from evolink_flows.cli.output import VERDICT_STYLES, print_json, print_message
 from evolink_flows.cli.prefect_settings import configure_prefect_environment, convert_prefect_errors
-from evolink_flows.core.errors import EvolinkFlowsError
+from evolink_flows.core.errors import EvolinkFlowsError, InputError
 from evolink_flows.core.option import rename_options
 from evolink_flows.core.text import format_count, strip_url_credentials
+from evolink_flows.engine.options import Options
 from evolink_flows.ledger import codec
 from evolink_flows.orchestration.settings import FLAG_NAMES
-from evolink_flows.providers import ProviderName
+from evolink_flows.providers import Connection, ProviderName
 from evolink_flows.storage import open_store
+lazy from evolink_flows.cli.live_doctor import run_live_probes
 lazy from evolink_flows.engine.operations.verify_ledger import verify_ledger
 
-_STYLES = {"ok": "green", "skip": "dim", "FAIL": "red"}
+_LIVE_TIMEOUT_SECONDS = 90.0
+_LIVE_MODELS = frozendict({"evolink": "z-image-turbo", "evolink-mcp": "z-image-turbo", "morphic": "image"})
+"""The cheapest known model that needs only a prompt."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class CheckOutcome:
     detail: str
 
 
-async def check_setup(
+def check_setup(
     dest: a.Dest | None = None,
     /,
     *,
@@ -45,14 +49,65 @@ async def check_setup(
     aws_block: Annotated[
         str | None, Parameter(help="Reach the destination with this AWS block.", metavar="BLOCK")
     ] = None,
+    live: Annotated[
+        bool, Parameter(help="Instead, quote and buy one cheap generation to test the service itself.")
+    ] = False,
+    model: Annotated[
+        str | None, Parameter(help="With --live: a model that needs only a prompt.", metavar="MODEL")
+    ] = None,
+    yes: Annotated[bool, Parameter(alias="-y", help="With --live: approve without asking.")] = False,
+    max_cost: Annotated[
+        a.Amount, Parameter(help="With --live: refuse a quote above this: dollars, or credits for Morphic.")
+    ] = None,
+    prices: Annotated[a.File, Parameter(help="With --live: your own price per model.")] = None,
+    timeout: Annotated[
+        float | None,
+        Parameter(
+            help=f"With --live: the longest wait for the result; {_LIVE_TIMEOUT_SECONDS:g} by default.",
+            metavar="SECONDS",
+        ),
+    ] = None,
     json: a.Json = False,
 ) -> int:
     """Check the key, the balance, the bucket, the ledger, the Prefect server and a worker."""
+    if not live:
+        if yes or any(value is not None for value in (model, max_cost, prices, timeout)):
+            raise InputError("--model, --yes, --max-cost, --prices and --timeout need --live.")
+        return asyncio.run(_run_checks(dest or to, pool, provider, credentials, aws_block, as_json=json))
+    if dest or to or pool or aws_block:
+        raise InputError("--live tests only the service. Check DEST, --pool and --aws-block without it.")
+    options = Options(
+        max_cost=max_cost,
+        yes=yes,
+        prices=prices,
+        timeout=_LIVE_TIMEOUT_SECONDS if timeout is None else timeout,
+    )
+    connection = _load_connection(provider, credentials) if credentials else Connection(provider)
+    return run_live_probes(connection, model or _LIVE_MODELS[provider], options, as_json=json)
+
+
+def _load_connection(provider: ProviderName, block: str) -> Connection:
+    configure_prefect_environment()
+    from evolink_flows.orchestration.loading import load_connection
+
+    with convert_prefect_errors():
+        return asyncio.run(load_connection(provider, block))
+
+
+async def _run_checks(
+    location: str | None,
+    pool: str | None,
+    provider: ProviderName,
+    credentials: str | None,
+    aws_block: str | None,
+    *,
+    as_json: bool,
+) -> int:
     configure_prefect_environment()
     outcomes = []
     for subject, checks in (
         ("key", _check_account(provider, credentials)),
-        ("destination", _check_destination(dest or to, aws_block)),
+        ("destination", _check_destination(location, aws_block)),
         ("Prefect server", _check_prefect(pool)),
     ):
         try:
@@ -61,7 +116,7 @@ async def check_setup(
                     outcomes.append(outcome)
         except EvolinkFlowsError as error:
             outcomes.append(CheckOutcome(subject, "FAIL", str(error)))
-    if json:
+    if as_json:
         print_json(
             {
                 "checks": [
@@ -73,7 +128,7 @@ async def check_setup(
     else:
         for outcome in outcomes:
             print_message(
-                f"{outcome.verdict:<5} {outcome.check:<19} {outcome.detail}", _STYLES[outcome.verdict]
+                f"{outcome.verdict:<5} {outcome.check:<19} {outcome.detail}", VERDICT_STYLES[outcome.verdict]
             )
     return 2 if any(outcome.verdict == "FAIL" for outcome in outcomes) else 0
 

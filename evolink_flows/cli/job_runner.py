@@ -59,7 +59,7 @@ def run_directly(
         with contextlib.suppress(asyncio.CancelledError):
             await run_workflow(open_job)
 
-    return _supervise_job(lambda: asyncio.run(await_workflow()), terminal)
+    return _report_outcome(terminal, run_interruptibly(lambda: asyncio.run(await_workflow()), terminal))
 
 
 def run_flow(flow_name: str, parameters: dict[str, Any], *, as_json: bool) -> int:
@@ -89,11 +89,11 @@ def run_flow(flow_name: str, parameters: dict[str, Any], *, as_json: bool) -> in
                 raise
             terminal.log_message(f"The flow run's final state was not recorded. {error}", logging.WARNING)
 
-    return _supervise_job(call_flow, terminal)
+    return _report_outcome(terminal, run_interruptibly(call_flow, terminal))
 
 
-def _supervise_job(run_job: Callable[[], object], terminal: Terminal) -> int:
-    """The job runs in another thread, so that a signal handler never interrupts its writes."""
+def run_interruptibly(run_job: Callable[[], object], terminal: Terminal) -> BaseException | None:
+    """Return the job's exception. It runs in another thread, so that a signal handler never interrupts its writes."""
     outcome: concurrent.futures.Future[object] = concurrent.futures.Future()
 
     def run_thread() -> None:
@@ -112,7 +112,7 @@ def _supervise_job(run_job: Callable[[], object], terminal: Terminal) -> int:
         while not outcome.done():
             concurrent.futures.wait([outcome], timeout=WAIT_INTERVAL_SECONDS)
     terminal.clear_progress()
-    return _report_outcome(terminal, outcome.exception())
+    return outcome.exception()
 
 
 def _report_outcome(terminal: Terminal, error: BaseException | None) -> int:

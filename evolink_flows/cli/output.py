@@ -14,6 +14,8 @@ from evolink_flows.core.text import sanitize_line
 from evolink_flows.orchestration.settings import FLAG_NAMES
 from evolink_flows.report.document import Document, Line, MessageText, Table, UntrustedText
 
+VERDICT_STYLES = frozendict(ok="green", skip="dim", FAIL="red")
+
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 _encode_json = json.JSONEncoder(separators=(",", ":")).encode

@@ -61,20 +61,10 @@ class Terminal(Approver, JobObserver):
     async def request_approval(self, plan: Plan, reason: str) -> ApprovalDecision:
         if reason:
             print_message(reason, "yellow", err)
-        if not is_interactive():
-            return ApprovalDecision(
-                note="there is no terminal to ask on. Add `yes` to approve without asking"
-            )
-        if err.is_terminal and not self._console.is_terminal:
-            print_document(
-                render_quote(plan), err
-            )  # Standard output is redirected, so the quote was not seen.
-        unit = "credits" if plan.currency is Currency.CREDITS else "dollars"
-        while True:
-            err.print(f"Approve? Type y, n, or a limit in {unit} [n]: ", end="", style="bold")
-            if decision := parse_decision(await _read_line(), plan.currency):
-                return decision
-            print_message("That is not y, n, or a number such as 12.50.", "yellow", err)
+        if is_interactive() and err.is_terminal and not self._console.is_terminal:
+            # Standard output is redirected, so the quote was not seen.
+            print_document(render_quote(plan), err)
+        return await prompt_for_decision(plan.currency)
 
     async def request_selection(self, request: SelectionRequest) -> None:
         if not is_interactive():
@@ -141,6 +131,18 @@ class Terminal(Approver, JobObserver):
 
 def is_interactive() -> bool:
     return bool(sys.stdin and sys.stdin.isatty())
+
+
+async def prompt_for_decision(currency: Currency) -> ApprovalDecision:
+    """Ask about the quote that was just shown. Without a terminal, reject it."""
+    if not is_interactive():
+        return ApprovalDecision(note="there is no terminal to ask on. Add `yes` to approve without asking")
+    unit = "credits" if currency is Currency.CREDITS else "dollars"
+    while True:
+        err.print(f"Approve? Type y, n, or a limit in {unit} [n]: ", end="", style="bold")
+        if decision := parse_decision(await _read_line(), currency):
+            return decision
+        print_message("That is not y, n, or a number such as 12.50.", "yellow", err)
 
 
 def parse_decision(line: str, currency: Currency) -> ApprovalDecision | None:

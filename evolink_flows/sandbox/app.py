@@ -16,6 +16,10 @@ from .messages import ApiError, Json, ProxyError, Request, Response, Routes, for
 from .morphic.direct import Direct
 from .state import SandboxState
 
+_FAULT_BY_MISSING_ROUTE = {
+    "POST /v1/tasks/batch": "batch_polling_missing",
+    "DELETE /api/v1/files/{id}": "file_deletion_missing",
+}
 _MEDIA_PATHS = ("/media/", "/m/", "/files/", "/uploads/", "/morphic-uploads/")
 
 
@@ -54,6 +58,8 @@ class Sandbox(SandboxState):
             route, handler, parts = self._match_route(f"{request.method} {path}")
             if not path.startswith("/_sandbox/"):
                 self.books.requests[route] += 1
+            if (fault := _FAULT_BY_MISSING_ROUTE.get(route)) and getattr(self.faults, fault):
+                handler, parts = _reject_unknown_route, []
             try:
                 response = handler(request, *parts)
             except ApiError as api_error:

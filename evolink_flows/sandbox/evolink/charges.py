@@ -79,8 +79,7 @@ def build_wan_components(seconds_rule: Json) -> list[Component]:
 
 
 def list_wan_missing_usage(inputs: Json, has_media_seconds: bool) -> list[str]:
-    known = {"input_seconds": has_media_seconds, "output_seconds": "duration" in inputs}
-    return [name for name in known if inputs.get("video_urls") and not known[name]]
+    return ["input_seconds"] if inputs.get("video_urls") and not has_media_seconds else []
 
 
 def get_content_filter_factor(inputs: Json) -> Fraction:
@@ -108,4 +107,4 @@ def count_searches(inputs: Json) -> int:
 
 
 def list_seedance_missing_usage(inputs: Json, _has_media_seconds: bool) -> list[str]:
-    return ["duration_seconds"] * (inputs.get("duration") == -1) + ["search_count"] * count_searches(inputs)
+    return ["search_count"] * count_searches(inputs)

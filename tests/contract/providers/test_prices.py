@@ -90,12 +90,11 @@ async def test_invalid_options_are_reported_by_column(provider):
         make_row("seedance-2.0-text-to-video", resolution="480p"),
         make_row("seedance-2.0-text-to-video", duration=16),
         make_row("wan2.5-text-to-image", n=5),
-        make_row("z-image-turbo", size="375x1536"),
     ]
 
     issues = (await estimate_rows(provider, *rows)).prices
 
-    assert [issue.column for issue in issues] == ["resolution", "duration", "n", "size"]
+    assert [issue.column for issue in issues] == ["resolution", "duration", "n"]
     assert "quality" in issues[0].message
 
 

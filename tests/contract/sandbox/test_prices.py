@@ -1,22 +1,18 @@
-import json
 import math
 import operator
 from fractions import Fraction
-from pathlib import Path
 
 import pytest
 
 from evolink_flows.sandbox.evolink.catalogue import find_model
+from tests.support.recorded_prices import load_recorded_cases
 
-CASES = Path(__file__).parents[4] / "shared" / "data" / "pricing-cases.json"
 RULE_DEFAULTS = {"nano-banana-2-beta": {"quality": "1K"}, "sora-2-preview": {"duration": 8}}
 
 
 def test_estimates_and_charges_match_recorded_cases(client):
-    if not CASES.exists():
-        pytest.skip("../shared/data/pricing-cases.json is not here.")
     client.options.mcp_pricing_reads_per_minute = client.options.mcp_requests_per_minute = 0
-    cases = [case for case in json.loads(CASES.read_text()) if find_model(case["model"])]
+    cases = [case for case in load_recorded_cases() if find_model(case["model"])]
     assert len(cases) > 25
     for case in cases:
         request = {name: case[name] for name in ("model", "input", "media_seconds") if name in case}

@@ -3,13 +3,12 @@
 import pytest
 
 from evolink_flows.core.price import apply_assumed_inputs
-from evolink_flows.providers.evolink.pricing import MediaDurations, Pricer
+from evolink_flows.providers.evolink.pricing import MediaDurations
 from tests.unit.pricing.rules import (
     build_component,
     build_enum,
     build_lookup,
     build_number,
-    build_operation,
     build_per_unit_rule,
     build_pricer,
     build_rule,
@@ -95,15 +94,6 @@ def build_ranked_rule(name, *values, model="demo"):
             {**VIDEO_INPUT, "duration": -1, "media_seconds": 8, "content_filter": True},
             8000,
         ),
-        (
-            build_rule(
-                build_component(build_operation("if", "content_filter", 1, "1.1")),
-                parameters=[{"name": "content_filter", "type": "boolean", "default": True}],
-                model="seedance-2.5-draft-to-video",
-            ),
-            {"source_task_id": "task-1"},
-            1100,
-        ),
     ],
 )
 def test_inputs_map_to_parameters(source, input, expected_uc):
@@ -129,13 +119,12 @@ def test_inputs_map_to_parameters(source, input, expected_uc):
                 build_number("source_output_seconds", 5), model="seedance-2.5-draft-to-video"
             ),
             {},
-            "`prices`",
+            "Set media_seconds",
         ),
         (
             build_rule(
                 build_component("duration_seconds"),
                 parameters=[SECONDS, build_number("duration", -1)],
-                model="seedance-2.5-video-edit",
             ),
             VIDEO_INPUT,
             "Set duration",
@@ -153,6 +142,11 @@ def test_inputs_map_to_parameters(source, input, expected_uc):
         ),
         (build_per_unit_rule(build_number("billed_characters", 1)), {"prompt": "hello"}, "billed_characters"),
         (build_per_unit_rule(build_number("reference_videos", 1)), VIDEO_INPUT, "reference_videos"),
+        (
+            build_per_unit_rule(build_number("output_seconds", 0), operation="video_edit"),
+            VIDEO_INPUT,
+            "Set duration",
+        ),
         (build_rule(build_component(1)), {"n": 4}, "one row for each result"),
     ],
 )
@@ -164,24 +158,63 @@ def test_unsafe_default_is_not_used(source, input, hint):
 
 
 @pytest.mark.parametrize(
-    ("source", "assumed"),
+    ("model", "source", "assumed"),
     [
-        (build_per_unit_rule(SECONDS), {"duration": 5}),
-        (build_per_unit_rule(build_number("duration_seconds", 8, minimum="8", maximum="8")), None),
-        (build_per_unit_rule(build_number("image_count", 1)), {"n": 1}),
-        (build_ranked_rule("sound", "off", "on"), {"sound": "off"}),
-        (build_ranked_rule("sound", "false", "true"), None),
-        (build_ranked_rule("generate_audio", "true", "false"), {"generate_audio": True}),
-        (build_ranked_rule("upscale_factor", "2", "4"), {"model_params": {"upscale_factor": "2"}}),
-        (build_ranked_rule("mode", "std", "pro", model="mj-v7-edit"), {"model_params": {"mode": "std"}}),
-        (build_ranked_rule("mode", "std", "pro"), {"mode": "std"}),
-        (build_ranked_rule("resolution", "720p", "1080p"), {"resolution": "720p"}),
+        ("wan3.0-text-to-video", build_per_unit_rule(SECONDS), {"duration": 5}),
+        (
+            "veo3-fast",
+            build_per_unit_rule(build_number("duration_seconds", 8, minimum="8", maximum="8")),
+            None,
+        ),
+        ("qwen-image-3.0", build_per_unit_rule(build_number("image_count", 1)), {"n": 1}),
+        ("kling-v3-text-to-video", build_ranked_rule("sound", "off", "on"), {"sound": "off"}),
+        ("kling-v3-text-to-video", build_ranked_rule("sound", "false", "true"), None),
+        ("seedance-1.5-pro", build_ranked_rule("generate_audio", "true", "false"), {"generate_audio": True}),
+        (
+            "topaz-video-upscale",
+            build_ranked_rule("upscale_factor", "2", "4"),
+            {"model_params": {"upscale_factor": "2"}},
+        ),
+        ("mj-v7-edit", build_ranked_rule("speed", "fast", "turbo"), {"model_params": {"speed": "fast"}}),
+        ("gpt-image-2-beta", build_ranked_rule("resolution", "1K", "2K"), {"resolution": "1K"}),
     ],
 )
-def test_defaults_are_assumed_as_typed_inputs(source, assumed):
-    result = estimate_price(source)
+def test_defaults_are_assumed_as_typed_inputs(model, source, assumed):
+    result = estimate_price(source | {"model_id": model})
 
     assert (result.status, repr(result.assumed)) == ("estimated", repr(assumed))
+
+
+@pytest.mark.parametrize(
+    ("model", "source"),
+    [
+        ("happywan-1.0-prime-text-to-video", build_ranked_rule("content_filter", "true", "false")),
+        ("mj-v8.1-variation", build_ranked_rule("speed", "fast", "turbo")),
+        ("gemini-nano-banana-3", build_per_unit_rule(build_number("image_count", 1))),
+        ("nano-banana-2-lite", build_ranked_rule("quality", "2K", "1K")),
+        ("newer-than-the-data", build_ranked_rule("quality", "720p", "1080p")),
+        ("seedance-2.5-newer-than-the-data", build_rule(build_component(1))),
+    ],
+)
+def test_undocumented_default_is_priced_but_not_submitted(model, source):
+    result = estimate_price(source | {"model_id": model})
+
+    assert (result.status, result.amount, result.assumed) == ("estimated", 1000, None)
+
+
+@pytest.mark.parametrize(
+    ("model", "parameter", "operation"),
+    [
+        ("wan2.7-reference-video", build_number("output_seconds", 5), "reference_to_video"),
+        ("muse-video-2-video-edit", SECONDS, "video_edit"),
+    ],
+)
+def test_documented_duration_takes_its_default_despite_input_video(model, parameter, operation):
+    result = estimate_price(
+        build_per_unit_rule(parameter, model=model, operation=operation), 9, **VIDEO_INPUT
+    )
+
+    assert (result.status, result.amount, result.assumed) == ("estimated", 5000, {"duration": 5})
 
 
 @pytest.mark.parametrize(
@@ -247,41 +280,6 @@ def test_value_outside_rule_reports_input_column(source, input, column, message)
     assert issue.message.endswith(message)
 
 
-@pytest.mark.parametrize(
-    ("model", "input", "column", "message"),
-    [
-        ("z-image-turbo", {"prompt": " "}, "prompt", "needs a value"),
-        ("z-image-turbo", {"prompt": "k" * 2001}, "prompt", "at most 2,000 characters"),
-        ("z-image-turbo", {"size": "16:09"}, "size", "Did you mean '16:9'?"),
-        ("z-image-turbo", {"seed": 0}, "seed", "1 to 2147483647"),
-        ("z-image-turbo", {"seed": 2**31}, "seed", "1 to 2147483647"),
-        ("nano-banana-2-beta", {"size": "1024x1024"}, "size", "a ratio such as 16:9"),
-        ("wan3.0-text-to-video", {"duration": 1}, "duration", "2 to 30, or -1"),
-        ("z-image-turbo", {"size": "375x1024"}, "size", "edges from 376 to 1536"),
-        ("z-image-turbo", {"size": "1024x1537"}, "size", "edges from 376 to 1536"),
-        ("omnihuman-1.5", {"audio_url": "a.mp3", "image_urls": ["a", "b"]}, "image_urls", "at most 1 file,"),
-        (
-            "suno-persona",
-            {"model_params": {"source_task_id": "t"}},
-            "model_params.result_id",
-            "needs a value",
-        ),
-    ],
-)
-def test_documented_limits_apply_without_rule(model, input, column, message):
-    issue = Pricer(model, "image", None).estimate_price({"prompt": "a kite"} | input, MediaDurations())
-
-    assert issue.column == column
-    assert message in issue.message
-
-
-@pytest.mark.parametrize("size", ["2:1", "376x1536", "1024x768", "21:9"])
-def test_values_at_documented_limits_and_unlisted_ratios_are_valid(size):
-    source = build_rule(build_component(1), model="z-image-turbo")
-
-    assert estimate_price(source, prompt="k" * 2000, seed=2**31 - 1, size=size).amount == 1000
-
-
 def test_rows_share_cached_price_unless_priced_inputs_differ():
     shared = build_pricer(build_per_unit_rule(SECONDS, build_number("input_images", 0)))
     rows = [{"prompt": f"kite {n}", "seed": n, "image_urls": [f"{n}.png"], "duration": 1} for n in range(50)]
@@ -342,6 +340,7 @@ def test_resolution_is_valid_when_rule_declares_it():
     source = build_rule(
         build_component(build_lookup("resolution", {"1K": 1, "2K": 2})),
         parameters=[build_enum("resolution", "1K", "2K"), build_enum("quality", "medium", "low")],
+        model="grok-imagine-image-2.0",
     )
 
     assert estimate_price(source, resolution="2K", quality="low").amount == 2000

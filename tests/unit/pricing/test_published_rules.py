@@ -2,20 +2,16 @@
 
 import copy
 import json
-from pathlib import Path
 
 import pytest
 
 from evolink_flows.core.price import apply_assumed_inputs
 from evolink_flows.core.validation import ValidationIssue
 from evolink_flows.providers.evolink.pricing import MediaDurations, Pricer
+from tests.support.recorded_prices import DATA, load_recorded_cases
 
-DATA = Path(__file__).resolve().parents[4] / "shared" / "data"
-if not (DATA / "pricing-cases.json").exists():
-    pytest.skip("../shared/data is absent", allow_module_level=True)
-
+CASES = load_recorded_cases()
 RULES = {rule["model_id"]: rule for rule in json.loads((DATA / "pricing-rules.json").read_bytes())["models"]}
-CASES = json.loads((DATA / "pricing-cases.json").read_bytes())
 
 
 def build_pricer(model):

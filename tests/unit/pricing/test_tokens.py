@@ -3,12 +3,22 @@
 import pytest
 
 from evolink_flows.providers.evolink.pricing import MediaDurations
-from tests.unit.pricing.rules import build_component, build_number, build_rule, estimate_price
+from tests.unit.pricing.rules import (
+    build_component,
+    build_enum,
+    build_lookup,
+    build_number,
+    build_operation,
+    build_rule,
+    estimate_price,
+)
 
 IMAGE_TOKENS = ("image_output_tokens", "image_input_tokens", "text_input_tokens", "text_cached_input_tokens")
 VIDEO_TOKENS = ("video_output_tokens", "other_output_tokens", "input_tokens")
 TEXT_TOKENS = ("input_tokens", "output_tokens")
 SQUARE = {"size": "1024x1024"}
+GIF = {"output_format": "gif", "size": "640x368"}
+VIDEO = {"video_urls": ["a"], "media_seconds": 4.2}
 
 
 def price_tokens(model, names, input):
@@ -28,6 +38,34 @@ def price_tokens(model, names, input):
         ("gpt-image-2.5-flare", IMAGE_TOKENS, {"size": "1024x800", "quality": "low"}, 136),
         ("gpt-image-2.6-flare", IMAGE_TOKENS, {"size": "1:1", "image_urls": ["a.png"]}, 1449 + 1536),
         ("gpt-image-2.6-flare", IMAGE_TOKENS, SQUARE | {"prompt": "abcd12,.风筝é😀"}, 1449 + 10),
+        ("gpt-image-2.6-flare", IMAGE_TOKENS, SQUARE | {"prompt": "a\n\tb"}, 1449 + 1),
+        ("gpt-image-2.6-flare", IMAGE_TOKENS, {}, 2944),
+        ("gpt-image-2", IMAGE_TOKENS, {"size": "4:3", "resolution": "4K", "quality": "low"}, 491),
+        ("gpt-image-2.6-flare", IMAGE_TOKENS, {"size": "16:9"}, 845),
+        ("gpt-image-2.6-flare", IMAGE_TOKENS, {"size": "1:1", "resolution": "2K", "quality": "low"}, 1668),
+        ("gpt-image-2.6-flare", IMAGE_TOKENS, {"size": "3840x2160", "quality": "max"}, 13_342),
+        ("gpt-image-2.6-flare", IMAGE_TOKENS, {"output_format": "gif"}, 2073),
+        ("gpt-image-2.6-flare", IMAGE_TOKENS, GIF | {"model_params": {"frame_count": 4}}, 1617),
+        ("gpt-image-2.6-flare", IMAGE_TOKENS, GIF | {"model_params": {"frame_count": 10}}, 1723),
+        ("gemini-omni-flash-video-edit", VIDEO_TOKENS, VIDEO, 10 * 5792 + 1000 + 5 * 5760),
+        ("gemini-omni-flash-text-to-video", VIDEO_TOKENS, {"duration": "auto"}, 10 * 5792 + 1000),
+        ("gemini-omni-1.1-flash-video-edit", VIDEO_TOKENS, VIDEO, 1000 + 2 * 5 * 17_376),
+        (
+            "gemini-omni-1.2-flash-video-edit",
+            VIDEO_TOKENS,
+            VIDEO | {"quality": "360p"},
+            1000 + 5 * (1931 + 17_376),
+        ),
+        ("gemini-omni-1.2-flash-video-extend", VIDEO_TOKENS, VIDEO, 1000 + (3 + 5) * 17_376),
+        ("gemini-omni-1.2-flash-video-upscale", VIDEO_TOKENS, VIDEO | {"quality": "4k"}, 5 * 11_584),
+        ("gemini-omni-1.1-flash-text-to-video", VIDEO_TOKENS, {"prompt": "a kite, 风筝é😀"}, 18_376 + 11),
+        ("qwen-audio-3.1-tts-flash", TEXT_TOKENS, {"prompt": "a/b々"}, 8 + 42),
+        (
+            "qwen-audio-3.1-tts-flash",
+            TEXT_TOKENS,
+            {"prompt": "hi", "hot_fix": {"replace": [{"hi": "hello&"}]}},
+            112 + 48,
+        ),
         ("gpt-image-1.5", IMAGE_TOKENS, {"size": "1024x1536"}, 6240),
         ("gpt-image-1.5", IMAGE_TOKENS, {}, 4160),
         ("gpt-image-1.5", IMAGE_TOKENS, {"image_url": "a.png", "image_urls": ["b.png"]}, 4160 + 2 * 1536),
@@ -73,20 +111,54 @@ def test_reserved_tokens(model, names, input, count):
 @pytest.mark.parametrize(
     ("model", "names", "input"),
     [
-        ("gpt-image-2.6-flare", IMAGE_TOKENS, {"size": "16:9"}),
-        ("gpt-image-2.6-flare", IMAGE_TOKENS, {"size": "1:1", "resolution": "2K"}),
         ("gpt-image-2.6-flare", IMAGE_TOKENS, SQUARE | {"output_format": "svg"}),
         ("gpt-image-2.5-flare", IMAGE_TOKENS, {"quality": "auto"}),
         ("gpt-image-2.5-flare", ("pixel_tokens",), {}),
         ("gpt-image-1.5", IMAGE_TOKENS, {"size": "auto"}),
         ("gpt-image-3", IMAGE_TOKENS, SQUARE),
-        ("gemini-omni-flash-video-edit", VIDEO_TOKENS, {"video_urls": ["a"], "media_seconds": 3}),
-        ("gemini-omni-flash-text-to-video", VIDEO_TOKENS, {"duration": "auto"}),
+        ("gemini-omni-flash-video-edit", VIDEO_TOKENS, {"video_urls": ["a"]}),
+        ("gemini-omni-1.2-flash-text-to-video", VIDEO_TOKENS, {"duration": "auto"}),
         ("gemini-omni-flash-reference-to-video", VIDEO_TOKENS, {"video_urls": ["a"]}),
     ],
 )
 def test_undocumented_token_counts_give_no_price(model, names, input):
     assert price_tokens(model, names, input).status == "needs_input"
+
+
+@pytest.mark.parametrize(
+    ("input", "svg_uc"),
+    [
+        ({}, 0),
+        ({"output_format": "svg"}, 10_000),
+        ({"output_format": "svg", "model_params": {"svg_model": "gpt-6-astra"}}, 30_000),
+    ],
+)
+def test_svg_adds_tokens_of_its_text_model(input, svg_uc):
+    rates = {"none": 0, "gpt-6.1-terra": 1, "gpt-6-astra": 3}
+    svg_tokens = build_operation("add", "svg_input_tokens", "svg_output_tokens")
+    names = ("image_output_tokens", "svg_input_tokens", "svg_output_tokens")
+    rule = build_rule(
+        build_component("image_output_tokens", 1),
+        build_component(build_operation("multiply", svg_tokens, build_lookup("svg_model", rates)), 1),
+        parameters=[build_enum("svg_model", *rates), *(build_number(name, 0) for name in names)],
+        model="gpt-image-2.6-flare",
+    )
+
+    price = estimate_price(rule, **SQUARE, **input)
+
+    assert (price.amount, price.assumed) == (1449 + svg_uc, {"quality": "medium", "n": 1})
+
+
+@pytest.mark.parametrize(
+    ("input", "column"),
+    [
+        ({"size": "16:9"}, "size"),
+        ({"size": "2048x2048"}, "size"),
+        ({"model_params": {"frame_count": 17}}, "model_params.frame_count"),
+    ],
+)
+def test_gif_frames_must_fit_in_one_image(input, column):
+    assert price_tokens("gpt-image-2.6-flare", IMAGE_TOKENS, GIF | input).column == column
 
 
 def test_model_matching_token_pattern_but_billed_per_call_has_full_price():

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from evolink_flows.core.row import Row
 
-VIDEO_INPUTS = ("video_urls", "video_url", "video", "source_task_id")
+VIDEO_INPUTS = ("video_urls", "video_url", "video", "reference_video_urls", "source_task_id")
 AUDIO_INPUTS = ("audio_urls", "audio_url", "audio_references")
 
 

@@ -1,14 +1,18 @@
 """Resolve each parameter of a rule from a request, or report why its value is unknown."""
 
 import math
+from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
+from evolink_flows.providers.evolink.inputs import InputLimits
+from evolink_flows.providers.evolink.pricing.billed_seconds import MISSING_MEDIA_SECONDS, OUTPUT_DURATIONS
 from evolink_flows.providers.evolink.pricing.durations import AUDIO_INPUTS, VIDEO_INPUTS
 from evolink_flows.providers.evolink.pricing.errors import (
     CUSTOM_PRICE_HINT,
     InvalidInputError,
     MissingValueError,
+    RuleError,
     UnpricedError,
     build_value_error,
 )
@@ -22,8 +26,6 @@ from evolink_flows.providers.evolink.pricing.expression import (
 )
 from evolink_flows.providers.evolink.pricing.quirks import (
     DERIVED_PARAMETERS,
-    MISSING_MEDIA_SECONDS,
-    OUTPUT_DURATIONS,
     Quirks,
 )
 from evolink_flows.providers.evolink.pricing.request import (
@@ -32,6 +34,7 @@ from evolink_flows.providers.evolink.pricing.request import (
     Missing,
     Provided,
     Request,
+    RuleDefault,
     Source,
 )
 from evolink_flows.providers.evolink.pricing.rule import Parameter, Rule
@@ -90,16 +93,32 @@ def find_ignored_columns(rule: Rule, quirks: Quirks) -> dict[str, str]:
     }
 
 
+def is_documented_value(inputs: Mapping[str, InputLimits], column: str, value: Any) -> bool:
+    return column in inputs and inputs[column].allows_value(value)
+
+
 class ParameterResolver:
     """The variables of one evaluation of a rule. Raises `InvalidInputError` for a value that the rule forbids."""
 
-    def __init__(self, rule: Rule, quirks: Quirks, request: Request, overrides: dict[str, Source]) -> None:
+    def __init__(
+        self,
+        rule: Rule,
+        quirks: Quirks,
+        request: Request,
+        overrides: dict[str, Source],
+        inputs: Mapping[str, InputLimits],
+    ) -> None:
+        """`inputs` are the documented ones, and are empty for a model that is newer than that data."""
+        self._inputs = inputs
         self._rule, self._quirks, self._request = rule, quirks, request
         self.assumed: dict[str, Any] = {}
         """The defaults that the evaluation has read so far, by column."""
         duration = rule.parameters.get("duration")
         if duration and request.values.get("duration", parse_number(duration.default_value or "")) == -1:
-            overrides = overrides | {"duration_seconds": _MISSING_DURATION}
+            overrides = {"duration_seconds": _MISSING_DURATION} | overrides
+        for name, source in overrides.items():
+            if isinstance(source, Provided) and source.is_surcharge and name not in rule.parameters:
+                raise RuleError(f"has no rate for this {source.column}")
         self._sources = {
             name: overrides.get(name) or self._find_source(parameter)
             for name, parameter in rule.parameters.items()
@@ -136,19 +155,29 @@ class ParameterResolver:
             return Missing(
                 f"This model is billed by tokens that cannot be counted in advance. {CUSTOM_PRICE_HINT}"
             )
+        if name == "duration_auto":
+            return Provided(request.values.get("duration") == "auto", "duration")
         if name == "input_images":
             has_only_frames = not request.image_count and request.count_files(*IMAGE_INPUTS)
             if has_only_frames and not parameter.allows_value(Fraction(0)):
                 return self._describe_missing(name)
             return Provided(request.image_count, "image_urls", is_file_count=True)
         for column in list_input_columns(name, self._rule, self._quirks):
+            if column == "duration" and (seconds := self._get_output_seconds()):
+                return Provided(seconds, column)
             if column in request.values:
                 value = request.values[column]
-                is_automatic = name in OUTPUT_DURATIONS and value == "auto" and not parameter.choices
-                return _MISSING_DURATION if is_automatic else Provided(value, column)
+                if name in OUTPUT_DURATIONS and value == "auto" and not parameter.choices:
+                    return RuleDefault() if "duration_auto" in self._rule.parameters else _MISSING_DURATION
+                return Provided(value, column)
         if name in _INPUT_DURATIONS and (seconds := self._get_input_seconds(name)) is not None:
             return Provided(seconds, "media_seconds")
         return self._describe_missing(name) if self._is_default_unsafe(parameter) else None
+
+    def _get_output_seconds(self) -> float | None:
+        """Return the expected duration where it is not the row's `duration`, which is validated as given."""
+        seconds, given = self._request.output_seconds, self._request.values.get("duration")
+        return None if isinstance(given, str) or seconds == given else seconds
 
     def _get_input_seconds(self, name: str) -> float | None:
         durations = self._request.durations
@@ -163,15 +192,19 @@ class ParameterResolver:
     def _is_default_unsafe(self, parameter: Parameter) -> bool:
         """Return True if the row suggests that the billed value differs from the rule's default."""
         name, request = parameter.name, self._request
-        if name.endswith((*_INPUT_DURATIONS, "output_seconds")):
+        if name.endswith((*_INPUT_DURATIONS, "_output_seconds")):
             return request.video_count > 0 or bool(parameter.required)
         if parameter.is_fixed or name in OUTPUT_COUNTS:
             return False
         if name in OUTPUT_DURATIONS:
-            # An edit may be as long as its input and take no `duration`. A default of 0 accounts for that.
+            if (default := parse_number(parameter.default_value or "") or 0) <= 0:
+                # In `duration_seconds`, 0 stands for the input's duration.
+                return name == "output_seconds" and request.video_count > 0
+            if is_documented_value(self._inputs, "duration", float(default)):
+                return False
+            # An edit may be as long as its input and take no `duration`.
             has_media = request.count_files(*VIDEO_INPUTS, *AUDIO_INPUTS) > 0
-            follows_input = has_media and self._rule.operation not in _OPERATIONS_WITH_DURATION
-            return follows_input and (parse_number(parameter.default_value or "") or 0) > 0
+            return has_media and self._rule.operation not in _OPERATIONS_WITH_DURATION
         if name in DERIVED_PARAMETERS:
             return True
         if name in SETTINGS or NESTED_PREFIX + name in SETTINGS:

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from evolink_flows.core.price import Price
 from evolink_flows.core.validation import ValidationIssue
-from evolink_flows.providers.evolink.pricing.constraints import CONSTRAINTS, validate_input
+from evolink_flows.providers.evolink.inputs import InputLimits, find_model_inputs, get_expected_duration
+from evolink_flows.providers.evolink.pricing.billed_seconds import MISSING_MEDIA_SECONDS
 from evolink_flows.providers.evolink.pricing.durations import MediaDurations
 from evolink_flows.providers.evolink.pricing.errors import (
     CUSTOM_PRICE_HINT,
@@ -22,9 +23,10 @@ from evolink_flows.providers.evolink.pricing.parameters import (
     ParameterResolver,
     assign_token_counts,
     find_ignored_columns,
+    is_documented_value,
     list_input_columns,
 )
-from evolink_flows.providers.evolink.pricing.quirks import MISSING_MEDIA_SECONDS, QUIRK_INPUTS, find_quirks
+from evolink_flows.providers.evolink.pricing.quirks import QUIRK_INPUTS, find_quirks
 from evolink_flows.providers.evolink.pricing.request import (
     NESTED_PREFIX,
     Provided,
@@ -45,20 +47,25 @@ _SEARCH_REASON = (
 
 
 class Pricer:
-    """`rule` is the model's entry in EvoLink's pricing rules. Without a usable rule, no row has a price.
-
-    Pass `use_constraints=False` when the service validates the inputs against its current schema.
-    """
+    """`rule` is the model's entry in EvoLink's pricing rules. Without a usable rule, no row has a price."""
 
     def __init__(
         self, model: str, kind: str, rule: dict[str, Any] | None, *, use_constraints: bool = True
     ) -> None:
-        self._constraints = CONSTRAINTS.get(model.lower(), {}) if use_constraints else {}
+        self._model = model
+        documented = find_model_inputs(model)
+        self._inputs = documented.inputs if documented else {}
         self._quirks = find_quirks(model)
         self._cache: dict[object, Price | ValidationIssue] = {}
         self._rule = _parse_rule(rule, kind)
         names = self._rule.parameters if isinstance(self._rule, Rule) else {}
-        self._priced_names = frozenset([*QUIRK_INPUTS, *names])
+        duration_inputs = [
+            column.removeprefix(NESTED_PREFIX)
+            for condition in (documented.conditions if documented else ())
+            if condition.duration_seconds
+            for column in condition.when
+        ]
+        self._priced_names = frozenset([*QUIRK_INPUTS, *names, *duration_inputs])
         if self._quirks.count_tokens and not any(name.endswith("tokens") for name in names):
             self._quirks = replace(self._quirks, measure_text=None, count_tokens=None, options={})
         self._ignored_columns = (
@@ -67,11 +74,19 @@ class Pricer:
 
     def estimate_price(self, input: dict[str, Any], durations: MediaDurations) -> Price | ValidationIssue:
         """Rows that differ only in inputs that do not affect the price get the same object."""
-        try:
-            validate_input(self._constraints, input)
-        except InvalidInputError as error:
-            return error.issue
-        return self._get_cached_price(input, durations)
+        measure_text = self._quirks.measure_text
+        key = (
+            extract_priced_inputs(input, self._priced_names),
+            durations,
+            measure_text(input) if measure_text else None,
+        )
+        if (price := self._cache.get(key)) is None:
+            if len(self._cache) >= MAX_CACHED_PRICES:
+                self._cache.clear()
+            values = {column: value for column, _, value in key[0]}
+            request = Request(values, *key[1:], get_expected_duration(self._model, input))
+            price = self._cache[key] = self._compute_price(request)
+        return price
 
     def list_options(self) -> dict[str, list[str] | str]:
         """Return the columns that affect the price, each with its choices or a description of its range."""
@@ -90,8 +105,8 @@ class Pricer:
             elif (column := next(columns, None)) and not parameter.is_fixed:
                 if parameter.choices:
                     options[column] = parameter.choices
-                elif (constraint := self._constraints.get(column)) and constraint.integers:
-                    options[column] = constraint.describe_range()
+                elif integers := _list_documented_integers(self._inputs.get(column)):
+                    options[column] = _describe_integers(integers, self._inputs[column])
                 else:
                     options[column] = parameter.describe_allowed_values()
         return options
@@ -101,14 +116,13 @@ class Pricer:
         cheapest: dict[str, Any] = {}
 
         def get_amount(settings: dict[str, Any]) -> float:
-            price = self._get_cached_price(
+            price = self.estimate_price(
                 _nest_columns(settings), MediaDurations(settings.get("media_seconds"))
             )
             return (price.amount or math.inf) if isinstance(price, Price) and price.is_known else math.inf
 
         for column, choices in self.list_options().items():
-            constraint = self._constraints.get(column)
-            integers = constraint.integers[:1] if constraint and constraint.integers else range(1, 11)
+            integers = _list_documented_integers(self._inputs.get(column))[:1] or range(1, 11)
             values = (
                 [_convert_choice(column, choice) for choice in choices]
                 if isinstance(choices, list)
@@ -116,20 +130,6 @@ class Pricer:
             )
             cheapest = min([cheapest, *(cheapest | {column: value} for value in values)], key=get_amount)
         return None if (amount := get_amount(cheapest)) == math.inf else int(amount)
-
-    def _get_cached_price(self, input: dict[str, Any], durations: MediaDurations) -> Price | ValidationIssue:
-        measure_text = self._quirks.measure_text
-        key = (
-            extract_priced_inputs(input, self._priced_names),
-            durations,
-            measure_text(input) if measure_text else None,
-        )
-        if (price := self._cache.get(key)) is None:
-            if len(self._cache) >= MAX_CACHED_PRICES:
-                self._cache.clear()
-            request = Request({column: value for column, _, value in key[0]}, *key[1:])
-            price = self._cache[key] = self._compute_price(request)
-        return price
 
     def _compute_price(self, request: Request) -> Price | ValidationIssue:
         for column in request.values:
@@ -157,7 +157,7 @@ class Pricer:
             overrides |= assign_token_counts(rule, tokens.counts)
             overrides |= dict.fromkeys(OUTPUT_COUNTS if tokens.image_count else (), Provided(1, "n"))
         image_count = tokens.image_count if tokens else None
-        resolver = ParameterResolver(rule, quirks, request, overrides)
+        resolver = ParameterResolver(rule, quirks, request, overrides, self._inputs)
         if request.values.get("n", 1) != 1 and not (image_count or resolver.reads_column("n")):
             raise UnpricedError("This model's rule has no price for n above 1. Use one row for each result.")
 
@@ -175,13 +175,18 @@ class Pricer:
             raise RuleError("gives an amount that is zero or out of range for these inputs")
         if _has_billed_search(rule, request):
             missing_reasons.append(_SEARCH_REASON)
+        if quirks.unknown_surcharge:
+            missing_reasons.append(quirks.unknown_surcharge)
 
         defaults = resolver.assumed | (tokens.defaults if tokens else {})
         defaults |= quirks.get_defaults(request) if quirks.get_defaults else {}
-        assumed = (
-            _nest_columns({name: value for name, value in defaults.items() if name not in request.values})
-            or None
-        )
+        # EvoLink refuses an undocumented input, and a rule can declare a parameter that is not an input.
+        documented_defaults = {
+            column: value
+            for column, value in defaults.items()
+            if column not in request.values and is_documented_value(self._inputs, column, value)
+        }
+        assumed = _nest_columns(documented_defaults) or None
         if missing_reasons:
             return Price("partial", amount, " ".join(dict.fromkeys(missing_reasons)), assumed)
         if tokens:
@@ -211,6 +216,17 @@ def _has_billed_search(rule: Rule, request: Request) -> bool:
     return any(
         request.uses_image_search if name.startswith("image_") else request.uses_web_search for name in names
     )
+
+
+def _list_documented_integers(limits: InputLimits | None) -> range:
+    if limits is None or limits.minimum is None or limits.maximum is None:
+        return range(0)
+    return range(math.ceil(limits.minimum), math.floor(limits.maximum) + 1)
+
+
+def _describe_integers(integers: range, limits: InputLimits) -> str:
+    automatic = "".join(f", or {value} for automatic" for value in limits.values if value in (-1, "auto"))
+    return f"{integers[0]} to {integers[-1]}{automatic}"
 
 
 def _nest_columns(columns: dict[str, Any]) -> dict[str, Any]:

@@ -11,22 +11,38 @@ from typing import Any
 from msgspec import Struct
 
 from evolink_flows.core.sizes import parse_pixel_size, parse_ratio
-from evolink_flows.providers.evolink.pricing import tokens
+from evolink_flows.providers.evolink.pricing import billed_seconds, text_tokens, tokens
+from evolink_flows.providers.evolink.pricing.billed_seconds import (
+    OUTPUT_DURATIONS,
+    OUTPUT_FOLLOWS_INPUT,
+    Rounder,
+    map_input_videos,
+    map_media_seconds,
+)
 from evolink_flows.providers.evolink.pricing.errors import (
     CUSTOM_PRICE_HINT,
     InvalidInputError,
+    UnpricedError,
     build_value_error,
+    format_choices,
 )
-from evolink_flows.providers.evolink.pricing.request import Missing, Provided, Request, RuleDefault, Source
-
-type Mapper = Callable[[Request], dict[str, Source]]
+from evolink_flows.providers.evolink.pricing.request import (
+    Mapper,
+    Missing,
+    Provided,
+    Request,
+    RuleDefault,
+    Source,
+)
 
 QUIRK_INPUTS = (
     *("size", "quality", "resolution", "duration", "n", "count", "draft", "max_fps", "output_format"),
     *("prompt_extend", "web_search", "image_search", "content_filter", "generation_type", "video_extension"),
+    "frame_count",
 )
 """Every input that is read other than through a parameter of the same name."""
 DERIVED_PARAMETERS = (
+    "output_images_3k",
     "output_images_2k",
     "output_images_standard",
     "prompt_present",
@@ -34,12 +50,17 @@ DERIVED_PARAMETERS = (
     "output_tier",
 )
 """These have a known value only for the models in this module."""
-OUTPUT_DURATIONS = ("duration", "duration_seconds", "output_seconds")
-MISSING_MEDIA_SECONDS = Missing("The price depends on the duration of the input media. Set media_seconds.")
 MISSING_AUDIO_SECONDS = Missing(
     "With video_extension, the audio is billed. Set media_seconds to the audio's duration."
 )
 
+_SEEDREAM_TIERS = {
+    "1K": "output_images_standard",
+    "1.5K": "output_images_standard",
+    "2K": "output_images_2k",
+    "3K": "output_images_3k",
+}
+_SEEDREAM_MAX_PIXELS = {"1K": 2_610_000, "2K": 4_624_220}
 _MIDJOURNEY_FLAGS = re.compile(
     r"--(?:(?:version|v|niji|stop|cref|cw|repeat|r|personalize|p)(?:\s+(?!--)\S+)?"
     r"|fast|turbo|draft|relax|stealth|public)(?!\S)",
@@ -61,6 +82,8 @@ class Quirks(Struct, frozen=True):
     """Every priced input except `quality` is in `model_params`."""
     unfiltered_multiplier: Fraction | None = None
     """Applied for `content_filter=false` unless the rule declares `content_filter`."""
+    unknown_surcharge: str | None = None
+    """The reason why every price is `partial`."""
 
     def map_parameters(self, request: Request) -> dict[str, Source]:
         return {name: source for mapper in self.mappers for name, source in mapper(request).items()}
@@ -68,20 +91,6 @@ class Quirks(Struct, frozen=True):
 
 def _map_constants(**sources: Source) -> Mapper:
     return lambda _: sources
-
-
-def _map_media_seconds(names: tuple[str, ...], convert: Callable[[float], float] = float) -> Mapper:
-    """Return a mapper that sets the parameters in `names` to `convert(media_seconds)`."""
-
-    def map_parameters(request: Request) -> dict[str, Source]:
-        seconds = request.durations.total
-        source = MISSING_MEDIA_SECONDS if seconds is None else Provided(convert(seconds), "media_seconds")
-        return dict.fromkeys(names, source)
-
-    return map_parameters
-
-
-_OUTPUT_FOLLOWS_INPUT = _map_media_seconds(OUTPUT_DURATIONS)
 
 
 def _map_videoretalk(request: Request) -> dict[str, Source]:
@@ -92,7 +101,7 @@ def _map_videoretalk(request: Request) -> dict[str, Source]:
             return dict.fromkeys(OUTPUT_DURATIONS, Provided(seconds, "media_seconds"))
         if durations.videos or durations.total is None:
             return dict.fromkeys(OUTPUT_DURATIONS, MISSING_AUDIO_SECONDS)
-    return _OUTPUT_FOLLOWS_INPUT(request)
+    return OUTPUT_FOLLOWS_INPUT(request)
 
 
 def _get_seedream_tier_column(request: Request) -> str:
@@ -100,19 +109,21 @@ def _get_seedream_tier_column(request: Request) -> str:
     return "quality" if size == "auto" or parse_ratio(size) else "size"
 
 
-def _map_seedream_tier(request: Request) -> dict[str, Source]:
+def _map_seedream_tier(sizes: tuple[str, ...], request: Request) -> dict[str, Source]:
+    """`sizes` are the model's named sizes, in ascending order."""
     column = _get_seedream_tier_column(request)
-    if edges := parse_pixel_size(request.values.get("size")):
-        is_2k = math.prod(edges) > 2_610_000
-    elif (tier := request.values.get(column, "1K")) in ("1K", "1.5K", "2K"):
-        is_2k = tier == "2K"
-    else:
-        missing = Missing(f"The price depends on the image's size. Set {column} to 1K or 2K.")
-        return {"output_images_2k": missing, "output_images_standard": missing}
-    return {
-        "output_images_2k": Provided(int(is_2k), column),
-        "output_images_standard": Provided(int(not is_2k), column),
-    }
+    size = request.values.get(column, "1K")
+    if edges := parse_pixel_size(size):
+        size = next(
+            (name for name, limit in _SEEDREAM_MAX_PIXELS.items() if math.prod(edges) <= limit), sizes[-1]
+        )
+    if size not in sizes:
+        raise UnpricedError(
+            f"The price depends on the image's size. Set {column} to {format_choices(sizes)}."
+        )
+    sources: dict[str, Source] = dict.fromkeys(_SEEDREAM_TIERS.values(), Provided(0, column))
+    sources[_SEEDREAM_TIERS[size]] = Provided(1, column, is_surcharge=True)
+    return sources
 
 
 def _get_seedream_defaults(request: Request) -> dict[str, Any]:
@@ -127,9 +138,12 @@ def _map_layer_count(request: Request) -> dict[str, Source]:
     }
 
 
-def _map_input_image_count(request: Request) -> dict[str, Source]:
-    image_count = request.count_files("image_urls", "image_start", "image_end")
-    return {"image_count": Provided(image_count, "image_urls", is_file_count=True)}
+def _map_file_count(name: str, *columns: str) -> Mapper:
+    return lambda request: {name: Provided(request.count_files(*columns), columns[0], is_file_count=True)}
+
+
+def _map_billing_tier(request: Request) -> dict[str, Source]:
+    return {"billing_tier": Provided(request.values.get("resolution", "1K"), "resolution")}
 
 
 def _has_prompt_text(input: dict[str, Any]) -> bool:
@@ -157,9 +171,19 @@ def _map_seedance_draft(request: Request) -> dict[str, Source]:
     return dict.fromkeys(("quality", "resolution"), Provided("480p", "draft"))
 
 
-def _map_automatic_duration(name: str, automatic: int | str, source: Source) -> Mapper:
-    """Return a mapper that sets the parameter `name` when `duration` is omitted or equals `automatic`."""
-    return lambda request: {name: source} if request.values.get("duration", automatic) == automatic else {}
+def _map_seedance_automatic_duration(request: Request) -> dict[str, Source]:
+    """EvoLink reserves the maximum duration."""
+    return {"duration_seconds": Provided(30, "duration")} if request.values.get("duration") == -1 else {}
+
+
+def _map_seedance_final_quality(request: Request) -> dict[str, Source]:
+    quality = request.values.get("quality", "1080p")
+    return {} if quality == "1080p" else {"quality": Provided(quality, "quality", is_surcharge=True)}
+
+
+def _map_default(column: str, default: int | str, **sources: Source) -> Mapper:
+    """Return a mapper that applies `sources` when `column` is omitted or equals `default`."""
+    return lambda request: sources if request.values.get(column, default) == default else {}
 
 
 def _get_veo_defaults(request: Request) -> dict[str, Any]:
@@ -169,31 +193,47 @@ def _get_veo_defaults(request: Request) -> dict[str, Any]:
     return {"generation_type": "REFERENCE" if request.image_count > 2 else "FIRST&LAST"}
 
 
-def _map_veo_reference(request: Request) -> dict[str, Source]:
-    if (_get_veo_defaults(request) | request.values).get("generation_type") != "REFERENCE":
-        return {}
-    sources: dict[str, Source] = dict.fromkeys(OUTPUT_DURATIONS, Provided(8, "generation_type"))
-    return sources if "n" in request.values else sources | {"video_count": RuleDefault()}
+def _map_veo_video_count(request: Request) -> dict[str, Source]:
+    """REFERENCE mode makes one video, so no `n` is added."""
+    is_reference = (_get_veo_defaults(request) | request.values).get("generation_type") == "REFERENCE"
+    return {"video_count": RuleDefault()} if is_reference and "n" not in request.values else {}
 
 
-def _build_seedance_quirks(*mappers: Mapper) -> Quirks:
+def _build_seedream_quirks(*sizes: str) -> Quirks:
+    return Quirks((partial(_map_seedream_tier, sizes),), _get_seedream_defaults, options={"quality": sizes})
+
+
+def _build_seedance_quirks(
+    *mappers: Mapper, max_input_seconds: int = 30, round_total: Rounder | None = None, is_edit: bool = False
+) -> Quirks:
+    mappers += (map_input_videos(max_input_seconds, round_total=round_total or float),)
+    if not round_total:
+        mappers += (partial(billed_seconds.map_seedance_sum, is_edit=is_edit),)
+    if is_edit:  # The rule reads 0 as the first video's duration.
+        mappers += (_map_default("duration", -1, duration_seconds=Provided(0, "duration")),)
     return Quirks(
         mappers, get_defaults=lambda _: {"content_filter": True}, unfiltered_multiplier=Fraction("1.1")
     )
 
 
 def _build_token_quirks(
-    count_tokens: Callable[[Request], tokens.TokenCounts], **options: Iterable[str]
+    count_tokens: Callable[[Request], tokens.TokenCounts],
+    *mappers: Mapper,
+    weights: text_tokens.PromptWeights = text_tokens.IMAGE_PROMPT,
+    **options: Iterable[str],
 ) -> Quirks:
-    return Quirks(measure_text=tokens.count_prompt_tokens, count_tokens=count_tokens, options=options)
+    return Quirks(mappers, measure_text=weights.count_tokens, count_tokens=count_tokens, options=options)
 
 
-def _build_gpt_quirks(grid_sizes: dict[str, int]) -> Quirks:
+_build_omni_quirks = partial(_build_token_quirks, weights=text_tokens.VIDEO_PROMPT)
+
+
+def _build_gpt_quirks(
+    count_tokens: Callable[[Request], tokens.TokenCounts], qualities: Iterable[str], *mappers: Mapper
+) -> Quirks:
+    sizes = ("auto", "1:1", "16:9", "1024x1024")
     return _build_token_quirks(
-        partial(tokens.count_gpt_image_tokens, grid_sizes),
-        quality=grid_sizes,
-        size=("auto", "1:1", "16:9", "1024x1024"),
-        resolution=tokens.GPT_PIXELS,
+        count_tokens, *mappers, quality=qualities, size=sizes, resolution=tokens.GPT_PIXELS
     )
 
 
@@ -201,9 +241,8 @@ _UNKNOWN_DURATION = Missing(f"The price depends on a duration that only EvoLink 
 
 # Each key is one or more glob patterns for a model id. The first match applies.
 _QUIRKS = {
-    "doubao-seedream-5.0-pro doubao-seedream-5.5": Quirks(
-        (_map_seedream_tier,), _get_seedream_defaults, options={"quality": ("1K", "2K")}
-    ),
+    "doubao-seedream-5.0-pro": _build_seedream_quirks("1K", "1.5K", "2K"),
+    "doubao-seedream-5.5": _build_seedream_quirks("1K", "1.5K", "2K", "3K"),
     "doubao-seedream-5.5-layerize": Quirks((_map_layer_count,)),
     # These take no `n`. EvoLink reserves the rule's default, which is the maximum number of layers.
     "doubao-seedream-5.0-*-layerize": Quirks(
@@ -215,58 +254,95 @@ _QUIRKS = {
             ),
         )
     ),
-    "minimax-h3-reference-to-video minimax-h3-max-reference-to-video": Quirks((_map_input_image_count,)),
+    "minimax-h3-reference-to-video minimax-h3-max-reference-to-video": Quirks(
+        (_map_file_count("image_count", "image_urls", "image_start", "image_end"),)
+    ),
     "mj-*": Quirks((_map_prompt_present,), measure_text=_has_prompt_text, nests_settings=True),
-    "tencent-video-upscale": Quirks((_OUTPUT_FOLLOWS_INPUT, _map_frame_rate)),
-    "omnihuman-1.5 kling-*motion-control*": Quirks((_OUTPUT_FOLLOWS_INPUT,)),
+    "tencent-video-upscale": Quirks((OUTPUT_FOLLOWS_INPUT, _map_frame_rate)),
+    "omnihuman-1.5 kling-*motion-control*": Quirks((OUTPUT_FOLLOWS_INPUT,)),
+    "omnihuman-2.0": Quirks((map_media_seconds(OUTPUT_DURATIONS, billed_seconds.add_omnihuman_margin),)),
     "videoretalk": Quirks((_map_videoretalk,)),
-    "kling-o3-video-edit": Quirks((_map_media_seconds(OUTPUT_DURATIONS, math.ceil),)),
     # A longer input is truncated to 15 seconds.
     "happyhorse-1.0-video-edit": Quirks(
-        (_map_media_seconds(("input_seconds", *OUTPUT_DURATIONS), partial(min, 15)),)
+        (map_media_seconds(("input_seconds", *OUTPUT_DURATIONS), partial(min, 15)),)
     ),
-    # At most 5 seconds of input are billed.
-    "wan2.6-reference-video*": Quirks((_map_media_seconds(("input_seconds",), partial(min, 5)),)),
-    "wan2.7-video-edit": Quirks((_map_automatic_duration("output_seconds", 0, RuleDefault()),)),
-    "veo-3.1-*generate-preview": Quirks((_map_veo_reference,), _get_veo_defaults),
+    "wan2.7-video-edit": Quirks((_map_default("duration", 0, output_seconds=RuleDefault()),)),
+    "magi-2.5-reference-to-video": Quirks(
+        (map_input_videos(30, round_total=billed_seconds.round_to_milliseconds),)
+    ),
+    "pixverse-v7-reference-to-video": Quirks((map_input_videos(30, round_total=partial(min, 30)),)),
+    "muse-video-2-video-edit muse-video-2-video-extend": Quirks(
+        (map_input_videos(34, round_video=billed_seconds.round_muse_video),)
+    ),
+    "veo-3.1-*generate-preview": Quirks((_map_veo_video_count,), _get_veo_defaults),
     "doubao-seed-audio-1-0": Quirks((_map_constants(duration_seconds=_UNKNOWN_DURATION),)),
-    "seedance-2.0-*": _build_seedance_quirks(),
-    "seedance-2.5*-video-edit*": _build_seedance_quirks(
-        _map_seedance_draft, _map_automatic_duration("duration_seconds", -1, RuleDefault())
-    ),
-    "seedance-2.5*-draft-to-video": Quirks(
+    "seedance-2.0-*": _build_seedance_quirks(max_input_seconds=15),
+    "seedance-2.[56]*-draft-to-video": Quirks(
         (
+            map_media_seconds(("source_output_seconds",)),
+            _map_seedance_final_quality,
+            # Both are inherited from the draft, which the row identifies only by its task id.
             _map_constants(
-                content_filter=Provided(False, "source_task_id"), source_output_seconds=_UNKNOWN_DURATION
+                content_filter=Provided(False, "source_task_id"), input_seconds=Provided(0, "source_task_id")
             ),
+        ),
+        unknown_surcharge=f"A draft that had an input video costs more to finish. {CUSTOM_PRICE_HINT}",
+    ),
+    "seedance-2.6-flash-video-edit": _build_seedance_quirks(
+        round_total=billed_seconds.round_up_to_seconds, is_edit=True
+    ),
+    "seedance-2.6-flash-*": _build_seedance_quirks(
+        _map_seedance_automatic_duration, round_total=billed_seconds.round_up_to_seconds
+    ),
+    "seedance-2.[56]*-video-edit": _build_seedance_quirks(_map_seedance_draft, is_edit=True),
+    "seedance-2.[56]-*": _build_seedance_quirks(_map_seedance_draft, _map_seedance_automatic_duration),
+    "kling-o3-video-edit": Quirks((map_media_seconds(OUTPUT_DURATIONS, math.ceil),)),
+    "kling-v4*-video-edit*": Quirks(
+        (
+            _map_default("duration", "auto", duration_seconds=Provided(0, "duration")),
+            billed_seconds.map_kling_edit_videos,
         )
     ),
-    "seedance-2.5-*": _build_seedance_quirks(_map_seedance_draft),
-    "kling-v4*-video-edit*": Quirks(
-        (_map_automatic_duration("duration_seconds", "auto", Provided(0, "duration")),)
+    "kling-v4-reference-to-video": Quirks((map_input_videos(30, round_total=partial(min, 30)),)),
+    "kling-v4-flash-reference-to-video": Quirks((map_input_videos(20, round_total=partial(min, 20)),)),
+    # EvoLink reserves the maximum duration of a draft.
+    "kling-v4.5-preview-draft-to-video": Quirks(
+        (_map_constants(duration_seconds=Provided(45, "source_task_id")),)
     ),
     "qwen-image-3.0 qwen-image-3.0-pro": Quirks((_map_constants(output_tier=RuleDefault()),)),
-    "gpt-image-2": _build_gpt_quirks(tokens.GPT_2_GRID_SIZES),
-    "gpt-image-2.5-*": _build_gpt_quirks(tokens.GPT_2_5_GRID_SIZES),
-    "gpt-image-2.6-*": _build_token_quirks(
-        tokens.count_gpt_image_2_6_tokens,
-        size=("1024x1024",),
-        quality=tokens.GPT_2_6_SQUARE_TOKENS,
-        resolution=("1K",),
+    "gpt-image-2-beta": Quirks((_map_billing_tier,)),
+    "gpt-image-2": _build_gpt_quirks(
+        partial(tokens.count_gpt_image_tokens, tokens.GPT_2_GRID_SIZES), tokens.GPT_2_GRID_SIZES
+    ),
+    "gpt-image-2.5-*": _build_gpt_quirks(
+        partial(tokens.count_gpt_image_tokens, tokens.GPT_2_5_GRID_SIZES), tokens.GPT_2_5_GRID_SIZES
+    ),
+    "gpt-image-2.6-*": _build_gpt_quirks(
+        tokens.count_gpt_image_2_6_tokens, tokens.GPT_2_5_GRID_SIZES, tokens.map_svg_model
     ),
     "gpt-image-1.5": _build_token_quirks(
         tokens.count_gpt_image_1_5_tokens, size=("1:1", "2:3", "3:2"), quality=tokens.GPT_1_5_TOKENS
     ),
     "minimax-h3-image minimax-h3-image-highspeed": _build_token_quirks(tokens.count_minimax_image_tokens),
-    # The token counts of these operations are not documented, so they have no price.
-    "gemini-omni-*edit* gemini-omni-*exten* gemini-omni-*upscal*": Quirks(),
-    "gemini-omni-*[0-9]*": _build_token_quirks(
+    "gemini-omni-flash-*": _build_omni_quirks(tokens.count_gemini_720p_video_tokens),
+    "gemini-omni-*-video-edit": _build_omni_quirks(
+        tokens.count_gemini_edit_tokens, quality=tokens.GEMINI_EDIT_TOKENS_PER_SECOND
+    ),
+    "gemini-omni-*-video-extend": _build_omni_quirks(
+        tokens.count_gemini_extension_tokens, quality=tokens.GEMINI_EDIT_TOKENS_PER_SECOND
+    ),
+    "gemini-omni-*-video-upscale": _build_omni_quirks(
+        tokens.count_gemini_upscale_tokens, quality=tokens.GEMINI_UPSCALE_TOKENS_PER_SECOND
+    ),
+    "gemini-omni-*-to-video": _build_omni_quirks(
         tokens.count_gemini_video_tokens, quality=tokens.GEMINI_TOKENS_PER_SECOND
     ),
-    "gemini-omni-*": _build_token_quirks(tokens.count_gemini_720p_video_tokens),
+    "gemini-nano-banana-3": _build_token_quirks(
+        tokens.count_gemini_image_tokens, _map_file_count("input_images", "image_urls", "mask_url")
+    ),
     "gemini-*-image* *nano-banana*": _build_token_quirks(tokens.count_gemini_image_tokens),
     "qwen-audio-3.1-tts-flash": Quirks(
-        measure_text=tokens.measure_speech_text, count_tokens=tokens.count_speech_tokens
+        measure_text=text_tokens.measure_speech_text, count_tokens=tokens.count_speech_tokens
     ),
 }
 

@@ -3,7 +3,7 @@
 A price is a function of a `Request` alone, so rows with equal requests share one cached price.
 """
 
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 from msgspec import Struct
@@ -24,6 +24,8 @@ class Request(Struct, frozen=True):
     durations: MediaDurations = MediaDurations()
     text_measure: Any = None
     """The result of the model's `Quirks.measure_text`."""
+    output_seconds: float | None = None
+    """The result of `get_expected_duration`, which checks and pipelines also use."""
 
     def count_files(self, *columns: str) -> int:
         return sum(self.values.get(column, 0) for column in columns)
@@ -51,6 +53,8 @@ class Provided(Struct, frozen=True):
     value: Any
     column: str
     is_file_count: bool = False
+    is_surcharge: bool = False
+    """The value raises the charge, so a rule that lacks the parameter cannot price the row."""
 
 
 class RuleDefault(Struct, frozen=True):
@@ -62,6 +66,8 @@ class Missing(Struct, frozen=True):
 
 
 type Source = Provided | RuleDefault | Missing
+type Mapper = Callable[[Request], dict[str, Source]]
+"""Returns the parameters whose source differs from the generic mapping."""
 
 
 def extract_priced_inputs(input: dict[str, Any], names: Collection[str], prefix: str = "") -> PricedInputs:

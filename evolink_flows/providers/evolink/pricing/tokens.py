@@ -1,26 +1,20 @@
 """Token counts of the models that EvoLink bills by the token."""
 
-import functools
-import json
 import math
-import re
-import string
-import unicodedata
-from collections import Counter
 from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from evolink_flows.core.sizes import parse_pixel_size, parse_ratio
 from evolink_flows.providers.evolink.pricing.errors import (
-    CUSTOM_PRICE_HINT,
     UnpricedError,
     build_value_error,
     format_choices,
 )
-from evolink_flows.providers.evolink.pricing.request import IMAGE_INPUTS, Request
+from evolink_flows.providers.evolink.pricing.request import IMAGE_INPUTS, Provided, Request, Source
 
 # The parameter names that rules use for each type of token. The first that a rule declares gets the count.
 _TEXT_INPUT = ("text_input_tokens", "input_tokens")
@@ -32,10 +26,25 @@ _AUDIO_OUTPUT = ("audio_output_tokens", "output_tokens")
 GPT_2_GRID_SIZES = {"low": 16, "medium": 48, "high": 96}
 GPT_2_5_GRID_SIZES = {"low": 16, "medium": 24, "high": 48, "xhigh": 64, "max": 96}
 GPT_PIXELS = {"1K": 1024**2, "2K": 2048**2, "4K": 8_294_400}
-GPT_2_6_SQUARE_TOKENS = {"low": 824, "medium": 1449, "high": 1756, "xhigh": 3122, "max": 7024}
+_GPT_2_6_MULTIPLIERS = {"low": Fraction("4.2"), "medium": Fraction("3.3")}
+"""Relative to GPT Image 2.5. The other qualities have equal counts."""
+_GIF_LAYOUTS = {
+    range(2, 9): ((4, 2), (2, 4)),
+    range(9, 10): ((3, 3),),
+    range(10, 13): ((3, 4), (4, 3), (4, 4)),
+    range(13, 17): ((4, 4),),
+}
+"""By frame count: the columns and rows of the one image that is billed for all frames."""
+_SVG_TOKENS: dict[tuple[str, ...], int] = {("svg_input_tokens",): 2000, ("svg_output_tokens",): 8000}
+_DEFAULT_SVG_MODEL = "gpt-6.1-terra"
 GPT_1_5_TOKENS = {"low": (272, 408, 400), "medium": (1056, 1584, 1568), "high": (4160, 6240, 6208)}
 """For a square, a portrait and a landscape image."""
 GEMINI_TOKENS_PER_SECOND = {"360p": 1931, "720p": 5792, "1080p": 8688, "4k": 17_376}
+GEMINI_UPSCALE_TOKENS_PER_SECOND = {"720p": 2896, "1080p": 5792, "4k": 11_584}
+"""By target resolution, from the source resolution that costs most."""
+_GEMINI_INPUT_RATE = GEMINI_TOKENS_PER_SECOND["4k"]
+"""Only EvoLink reads an input video's resolution, so its estimate assumes the highest."""
+GEMINI_EDIT_TOKENS_PER_SECOND = GEMINI_TOKENS_PER_SECOND | {"auto": _GEMINI_INPUT_RATE}
 _GEMINI_TEXT_OUTPUT_TOKENS = 1000
 """Reserved for Gemini video. Unconfirmed for Gemini images, where it is an allowance for reasoning tokens."""
 _GPT_MAX_EDGE = 3840
@@ -43,12 +52,6 @@ _GPT_SIZE_DESCRIPTION = (
     "auto, a ratio of at most 3:1, or WIDTHxHEIGHT in multiples of 16 with 655,360 to 8,294,400 pixels "
     "and no edge above 3840"
 )
-
-_LETTERS_AND_SPACE = (string.ascii_letters + " ").encode()
-_HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff"
-_CJK = re.compile(f"[\u3000-\u30ff\uac00-\ud7af\uff00-\uffef{_HAN}]+")
-_ASTRAL = re.compile("[\U00010000-\U0010ffff]+")
-_HAN_CHARACTER = re.compile(f"[{_HAN}\U00020000-\U000323af]")
 
 
 class TokenCounts(Struct, frozen=True):
@@ -59,37 +62,30 @@ class TokenCounts(Struct, frozen=True):
     """Set when `counts` are for one of the row's `n` images."""
 
 
-def count_prompt_tokens(input: dict[str, Any]) -> int:
-    prompt = str(input.get("prompt") or "")
-    ascii_bytes = prompt.encode("ascii", "ignore")
-    twentieths = 5 * len(ascii_bytes) + 10 * len(ascii_bytes.translate(None, _LETTERS_AND_SPACE))
-    if non_ascii_count := len(prompt) - len(ascii_bytes):
-        cjk, astral = (sum(map(len, script.findall(prompt))) for script in (_CJK, _ASTRAL))
-        twentieths += 22 * cjk + 60 * astral + 10 * (non_ascii_count - cjk - astral)
-    return -(-twentieths // 20)
-
-
 def count_gpt_image_tokens(grid_sizes: Mapping[str, int], request: Request) -> TokenCounts:
     defaults: dict[str, Any] = {}
     grid_size = _look_up_choice(request, "quality", grid_sizes, "medium", defaults)
-    short, long = sorted(_compute_gpt_edges(request, defaults))
-    patch_count = grid_size * round(Fraction(grid_size * short, long))
-    output_tokens = math.ceil(Fraction(patch_count * (2_000_000 + short * long), 4_000_000))
+    output_tokens = _count_gpt_output_tokens(grid_size, _compute_gpt_edges(request, defaults))
     return _build_gpt_counts(request, output_tokens, defaults)
 
 
 def count_gpt_image_2_6_tokens(request: Request) -> TokenCounts:
     defaults: dict[str, Any] = {}
-    output_tokens = _look_up_choice(request, "quality", GPT_2_6_SQUARE_TOKENS, "medium", defaults)
-    formats = {
-        str(request.values.get(key)).lower() for key in ("output_format", "model_params.output_format")
-    }
-    is_square = request.values.get("size") in ("1:1", "1024x1024")
-    if not is_square or _compute_gpt_edges(request, defaults) != (1024, 1024) or formats & {"gif", "svg"}:
-        raise UnpricedError(
-            f"This model's price is known only for size 1024x1024, not GIF or SVG. {CUSTOM_PRICE_HINT}"
-        )
-    return _build_gpt_counts(request, output_tokens, defaults)
+    grid_size = _look_up_choice(request, "quality", GPT_2_5_GRID_SIZES, "medium", defaults)
+    output_format = _get_output_format(request)
+    sizes = _list_gif_sheets(request) if output_format == "gif" else [_compute_gpt_edges(request, defaults)]
+    base_tokens = max(_count_gpt_output_tokens(grid_size, edges) for edges in sizes)
+    multiplier = _GPT_2_6_MULTIPLIERS.get((defaults | request.values)["quality"], 1)
+    tokens = _build_gpt_counts(request, math.ceil(base_tokens * multiplier), defaults)
+    return replace(tokens, counts=tokens.counts | _SVG_TOKENS) if output_format == "svg" else tokens
+
+
+def map_svg_model(request: Request) -> dict[str, Source]:
+    """A text model writes an SVG, and is billed in addition to the image."""
+    column = "model_params.svg_model"
+    if _get_output_format(request) != "svg":
+        return {"svg_model": Provided("none", column)}
+    return {"svg_model": Provided(request.values.get(column, _DEFAULT_SVG_MODEL), column, is_surcharge=True)}
 
 
 def count_gpt_image_1_5_tokens(request: Request) -> TokenCounts:
@@ -126,43 +122,37 @@ def count_gemini_image_tokens(request: Request) -> TokenCounts:
 
 def count_gemini_video_tokens(request: Request) -> TokenCounts:
     defaults: dict[str, Any] = {"duration": 3}
-    output_rate = _look_up_choice(request, "quality", GEMINI_TOKENS_PER_SECOND, "720p", defaults)
-    return _build_gemini_video_counts(request, GEMINI_TOKENS_PER_SECOND["4k"], output_rate, defaults)
+    rate = _look_up_choice(request, "quality", GEMINI_TOKENS_PER_SECOND, "720p", defaults)
+    return _build_gemini_video_counts(request, rate * _get_output_seconds(request, defaults), defaults)
+
+
+def count_gemini_extension_tokens(request: Request) -> TokenCounts:
+    defaults: dict[str, Any] = {"duration": 3}
+    rate = _look_up_choice(request, "quality", GEMINI_EDIT_TOKENS_PER_SECOND, "auto", defaults)
+    return _build_gemini_video_counts(request, rate * _get_output_seconds(request, defaults), defaults)
+
+
+def count_gemini_edit_tokens(request: Request) -> TokenCounts:
+    defaults: dict[str, Any] = {}
+    rate = _look_up_choice(request, "quality", GEMINI_EDIT_TOKENS_PER_SECOND, "auto", defaults)
+    return _build_gemini_video_counts(request, rate * _get_longest_video_seconds(request), defaults)
+
+
+def count_gemini_upscale_tokens(request: Request) -> TokenCounts:
+    rate = _look_up_choice(request, "quality", GEMINI_UPSCALE_TOKENS_PER_SECOND, "", {})
+    return TokenCounts({("video_output_tokens",): rate * _get_longest_video_seconds(request)})
 
 
 def count_gemini_720p_video_tokens(request: Request) -> TokenCounts:
-    """For the first Gemini Omni models, which have no `quality` input."""
-    return _build_gemini_video_counts(request, 5760, GEMINI_TOKENS_PER_SECOND["720p"], {"duration": 10})
-
-
-def measure_speech_text(input: dict[str, Any]) -> tuple[int, int]:
-    """Return the input and output tokens of a text-to-speech request."""
-    text = str(input.get("prompt") or input.get("input") or "")
-    has_instruction = bool(input.get("instruction")) or "[" in text
-    input_tokens, output_tokens = 2, 10.0
-    for character, count in Counter(text).items():
-        input_weight, output_weight, instructed_output_weight = _get_speech_weights(character)
-        input_tokens += count * input_weight
-        output_tokens += count * (instructed_output_weight if has_instruction else output_weight)
-    if hot_fix := input.get("hot_fix"):
-        input_tokens += 3 * len(json.dumps(hot_fix, ensure_ascii=False, separators=(",", ":")))
-    return input_tokens, math.ceil(output_tokens)
+    """For the first Gemini Omni models, which have no `quality`. The default duration is also the maximum."""
+    defaults = {} if request.video_count else {"duration": 10}
+    is_automatic = request.video_count or request.values.get("duration") == "auto"
+    seconds = 10 if is_automatic else _get_output_seconds(request, defaults)
+    return _build_gemini_video_counts(request, GEMINI_TOKENS_PER_SECOND["720p"] * seconds, defaults, 5760)
 
 
 def count_speech_tokens(request: Request) -> TokenCounts:
     return TokenCounts(dict(zip((_TEXT_INPUT, _AUDIO_OUTPUT), request.text_measure, strict=True)))
-
-
-@functools.lru_cache(maxsize=1 << 16)
-def _get_speech_weights(character: str) -> tuple[int, float, int]:
-    category = unicodedata.category(character)
-    if category == "Ll":
-        return 1, 4.5, 9
-    if character.isspace() or category.startswith("P"):
-        return 1, 3, 6
-    if _HAN_CHARACTER.match(character):
-        return 1, 8, 10
-    return (1, 4, 8) if category == "Lo" else (3, 15, 15)
 
 
 def _look_up_choice[T](
@@ -189,25 +179,63 @@ def _get_output_image_count(request: Request) -> int:
     return int(count)
 
 
-def _build_gemini_video_counts(
-    request: Request, input_rate: int, output_rate: int, defaults: dict[str, Any]
-) -> TokenCounts:
-    """The rates are in tokens per second of video."""
-    seconds = request.values.get("duration", defaults["duration"])
-    if not _is_positive_integer(seconds):
+def _get_output_seconds(request: Request, defaults: dict[str, Any]) -> int:
+    if not _is_positive_integer(seconds := request.values.get("duration", defaults["duration"])):
         raise UnpricedError("The price depends on the video's duration. Set duration to a number of seconds.")
-    durations = request.durations
-    if request.video_count and durations.total is None:
+    return int(seconds)
+
+
+def _get_longest_video_seconds(request: Request) -> int:
+    if (total := request.durations.total) is None:
         raise UnpricedError("The price depends on the duration of the input video. Set media_seconds.")
-    # Every input video is reserved at the duration of the longest.
-    input_seconds = request.video_count * math.ceil(max(durations.videos, default=durations.total or 0))
+    return math.ceil(max(request.durations.videos, default=total))
+
+
+def _build_gemini_video_counts(
+    request: Request, output_tokens: int, defaults: dict[str, Any], input_rate: int = _GEMINI_INPUT_RATE
+) -> TokenCounts:
+    """`input_rate` is in tokens per second. Every input video is reserved at the duration of the longest."""
+    input_seconds = request.video_count and request.video_count * _get_longest_video_seconds(request)
     image_tokens = 2020 * request.count_files(*IMAGE_INPUTS)
     counts: dict[tuple[str, ...], int] = {
-        ("video_output_tokens",): int(seconds) * output_rate,
+        ("video_output_tokens",): output_tokens,
         ("other_output_tokens",): _GEMINI_TEXT_OUTPUT_TOKENS,
         ("input_tokens",): request.text_measure + image_tokens + input_seconds * input_rate,
     }
     return TokenCounts(counts, defaults)
+
+
+def _get_output_format(request: Request) -> str:
+    values = request.values
+    return str(values.get("output_format") or values.get("model_params.output_format")).strip().lower()
+
+
+def _count_gpt_output_tokens(grid_size: int, edges: tuple[int, int]) -> int:
+    short, long = sorted(edges)
+    # EvoLink divides floats in this order, which decides some ties.
+    patch_count = grid_size * round(grid_size / (long / short))
+    return math.ceil(Fraction(patch_count * (2_000_000 + short * long), 4_000_000))
+
+
+def _is_within_gpt_limits(edges: tuple[int, int]) -> bool:
+    short, long = sorted(edges)
+    is_in_range = short * long <= GPT_PIXELS["4K"] and long <= min(_GPT_MAX_EDGE, 3 * short)
+    return is_in_range and short % 16 == long % 16 == 0
+
+
+def _list_gif_sheets(request: Request) -> list[tuple[int, int]]:
+    """Return the size of each smallest valid image that holds all frames."""
+    size, frame_count = request.values.get("size", "auto"), request.values.get("model_params.frame_count", 9)
+    if not (
+        layouts := next((value for counts, value in _GIF_LAYOUTS.items() if frame_count in counts), None)
+    ):
+        raise build_value_error("model_params.frame_count", frame_count, "an integer from 2 to 16")
+    frame = (512, 512) if size == "auto" else parse_pixel_size(size)
+    sheets = [(columns * frame[0], rows * frame[1]) for columns, rows in layouts] if frame else []
+    if not (sheets := list(filter(_is_within_gpt_limits, sheets))):
+        allowed = f"auto, or a WIDTHxHEIGHT of which {frame_count} GIF frames fit in one 4K image"
+        raise build_value_error("size", size, allowed)
+    return [sheet for sheet in sheets if math.prod(sheet) == min(map(math.prod, sheets))]
 
 
 def _build_gpt_counts(request: Request, output_tokens: int, defaults: dict[str, Any]) -> TokenCounts:
@@ -225,15 +253,22 @@ def _compute_gpt_edges(request: Request, defaults: dict[str, Any]) -> tuple[int,
     if size == "auto":
         return 2048, 2048
     if edges := parse_pixel_size(size):
-        short, long = sorted(edges)
-        is_in_range = 655_360 <= short * long <= GPT_PIXELS["4K"] and long <= min(_GPT_MAX_EDGE, 3 * short)
-        if is_in_range and short % 16 == long % 16 == 0:
+        if math.prod(edges) >= 655_360 and _is_within_gpt_limits(edges):
             return edges
     elif (ratio := parse_ratio(size)) and (long_to_short := max(ratio, 1 / ratio)) <= 3:
         area = _look_up_choice(request, "resolution", GPT_PIXELS, "1K", defaults)
-        long_edge = min(math.sqrt(area * long_to_short), _GPT_MAX_EDGE)
-        return _round_to_16(long_edge), _round_to_16(long_edge / long_to_short)
+        return _fit_gpt_ratio(long_to_short, area)
     raise build_value_error("size", size, _GPT_SIZE_DESCRIPTION, ["auto"])
+
+
+def _fit_gpt_ratio(long_to_short: Fraction, area: int) -> tuple[int, int]:
+    """Return the edges nearest to `area`, scaled down if they exceed the model's limits."""
+    long, short = (_round_to_16(math.sqrt(area * ratio)) for ratio in (long_to_short, 1 / long_to_short))
+    scale = min(1, math.sqrt(GPT_PIXELS["4K"] / (long * short)), _GPT_MAX_EDGE / long)
+    nearest = _round_to_16(round(long * scale)), _round_to_16(round(short * scale))
+    if math.prod(nearest) <= GPT_PIXELS["4K"] and nearest[0] <= _GPT_MAX_EDGE:
+        return nearest
+    return int(long * scale) // 16 * 16, int(short * scale) // 16 * 16
 
 
 def _round_to_16(edge: float) -> int:

@@ -14,6 +14,7 @@ from evolink_flows.core.option import Command, Option, select_values
 from evolink_flows.core.plan import QUOTE_TTL_SECONDS
 from evolink_flows.manifest import ManifestOptions
 from evolink_flows.pipeline import JobInput, StepOptions, load_functions, load_job_input, parse_matrix
+from evolink_flows.providers import get_vendor
 from evolink_flows.storage import AwsSettings
 
 MAX_IN_FLIGHT = 10_000
@@ -186,7 +187,7 @@ class Options:
         Sequence[str],
         Option(
             "Skipped checks",
-            "Built-in checks to turn off, such as blank.",
+            "Built-in checks to turn off, such as blank, or input.NAME for the limits on that input.",
             commands=_PLAN_AND_RUN,
             flag="--skip-check",
             metavar="NAME",
@@ -229,7 +230,7 @@ class Options:
         if isinstance(source, JobInput):
             return source
         return load_job_input(
-            source, self.pipeline, self.manifest, self._step_options, vendor=vendor, aws=self.aws
+            source, self.pipeline, self.manifest, self._step_options, vendor=get_vendor(vendor), aws=self.aws
         )
 
     def load_functions(self) -> Mapping[str, Callable[..., Any]]:

@@ -10,7 +10,7 @@ from evolink_flows.core.money import Currency
 from evolink_flows.core.pipeline import StepSpec
 from evolink_flows.core.price import PriceStatus
 from evolink_flows.core.result import DEFAULT_STEP_NAME, CheckOutcome, Failure, Status, StoredFile, Verdict
-from evolink_flows.core.row import Row
+from evolink_flows.core.row import Kind, Row
 
 MAX_RESULT_URL_SECONDS = 8 * DAY
 """The longest that any result URL is known to work."""
@@ -45,6 +45,8 @@ class SubmissionItem(Struct, frozen=True, omit_defaults=True):
     step: str = DEFAULT_STEP_NAME
     skip_checks: tuple[str, ...] = ()
     """Lets `collect`, which has no plan, run the checks that the run would have."""
+    kind: Kind | None = None
+    """The model's. None before format 3."""
 
 
 class DuplicateTask(Struct, frozen=True):

@@ -31,6 +31,7 @@ _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([,.'’\s])\d{3}(?:\1\d{3}){0,9}(?:(
 _THOUSANDS_OR_DECIMAL = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
 _SCIENTIFIC = re.compile(r"\d(?:[.,](\d+))?[eE]\+(\d\d)")
 _INTEGRAL_DECIMAL = re.compile(r"(0|[1-9][0-9]*)[.,]0")
+_FRACTIONAL_SECONDS = re.compile(r"\d{1,3}[.,]\d\d?")
 _TIME_OF_DAY = re.compile(r"(\d{1,2}):(\d\d)(?::00)?(?:\s?([AP])M)?", re.IGNORECASE)
 _REFERENCE_SEPARATOR = re.compile(r"[|\n]|[,;\s](?=(?:https?|s3)://)")
 
@@ -95,8 +96,10 @@ def parse_integer(value: Any) -> int:
     return number
 
 
-def parse_duration(value: Any) -> int | str:
-    return "auto" if parse_text(value).lower() == "auto" else parse_integer(value)
+def parse_duration(value: Any) -> int | float | str:
+    if (text := parse_text(value)).lower() == "auto":
+        return "auto"
+    return parse_number(value) if _FRACTIONAL_SECONDS.fullmatch(text) else parse_integer(value)
 
 
 def parse_seconds(value: Any, has_decimal_comma: bool = False) -> float:
@@ -141,6 +144,12 @@ def parse_reference(value: Any) -> str:
 
 def parse_references(value: Any) -> list[str]:
     return _parse_list(value, _REFERENCE_SEPARATOR)
+
+
+def parse_reference_objects(value: Any) -> list[Any]:
+    parsed = parse_container(value) if isinstance(value, str) else value
+    items = parsed if isinstance(parsed, list) else [parsed]
+    return items if any(isinstance(item, dict) for item in items) else parse_references(value)
 
 
 def parse_masks(value: Any) -> str | list[str]:

@@ -7,6 +7,7 @@ from evolink_flows.core.errors import InputError
 from evolink_flows.core.row import Row
 from evolink_flows.core.spool import Spool
 from evolink_flows.core.validation import IssueCollector
+from evolink_flows.core.vendor import Vendor
 from evolink_flows.manifest import run_reports
 from evolink_flows.manifest.options import ManifestOptions
 from evolink_flows.manifest.references import attach_references
@@ -30,7 +31,7 @@ class Manifest:
 
 
 def load_manifest(
-    source: Any, options: ManifestOptions, *, vendor: str, aws: AwsSettings | None = None
+    source: Any, options: ManifestOptions, *, vendor: Vendor, aws: AwsSettings | None = None
 ) -> Manifest:
     """Read a path, an `s3://` URL, a data frame, an Arrow stream or an iterable of rows. Blocks.
 
@@ -51,7 +52,9 @@ def load_manifest(
         table, template_only_columns = run_reports.convert_results(table, options)
 
     builder = RowBuilder(table, options, vendor, template_only_columns)
-    rows = Spool(Row, attach_references(builder.build_rows(), get_source_path(source), aws, table.issues))
+    rows = Spool(
+        Row, attach_references(builder.build_rows(), vendor, get_source_path(source), aws, table.issues)
+    )
     if rows and builder.is_prompt_unused and not is_failed_rows:
         raise InputError(
             f"`prompt` has no effect, because every row of {table.name} has its own prompt. "

@@ -11,14 +11,14 @@ from itertools import batched
 from pathlib import Path
 from typing import Any
 
-import filetype
 import msgspec
 
 from evolink_flows.core.errors import InputError, StorageError
 from evolink_flows.core.row import Row
 from evolink_flows.core.validation import IssueCollector, ValidationIssue
+from evolink_flows.core.vendor import Vendor
 from evolink_flows.manifest.disk_map import DiskMap
-from evolink_flows.manifest.inputs import MIXED_REFERENCE_INPUTS, REFERENCE_INPUTS
+from evolink_flows.manifest.file_inputs import HTTP_URL, References, list_references
 from evolink_flows.manifest.media import Media, inspect_media
 from evolink_flows.manifest.table import quote_value
 from evolink_flows.manifest.values import CellError
@@ -28,10 +28,7 @@ MAX_CONCURRENT_READS = 16
 BATCH_ROWS = 256
 _CACHED_FILES = 4096
 
-_TOP_LEVEL_INPUTS = frozenset(name.partition(".")[0] for name in REFERENCE_INPUTS)
-_HTTP_URL = re.compile(r"https?://", re.IGNORECASE)
 _S3_URL = re.compile(r"s3://", re.IGNORECASE)
-_MEDIA_SUFFIXES = (".jpeg", *(f".{file_type.extension}" for file_type in filetype.types))
 
 
 class _Failure(msgspec.Struct):
@@ -40,15 +37,19 @@ class _Failure(msgspec.Struct):
 
 
 def attach_references(
-    rows: Iterable[Row], manifest_path: str | None, aws: AwsSettings | None, issues: IssueCollector
+    rows: Iterable[Row],
+    vendor: Vendor,
+    manifest_path: str | None,
+    aws: AwsSettings | None,
+    issues: IssueCollector,
 ) -> Iterator[Row]:
     """Yield `rows` with `references` and `media_seconds` set. A row with an unusable file goes to `issues`."""
     with open_file_inspector(manifest_path, aws) as inspector:
         for batch in batched(rows, BATCH_ROWS, strict=False):
-            references = [list_references(row) for row in batch]
+            references = [list_references(row, vendor) for row in batch]
             files = inspector.inspect_references(references)
             for row, row_references in zip(batch, references, strict=True):
-                if not row_references or attach_files(row, row_references, files, issues):
+                if not row_references or attach_files(row, vendor, row_references, files, issues):
                     yield row
 
 
@@ -77,10 +78,10 @@ class _FileInspector:
         )
         self._decoder = msgspec.msgpack.Decoder(Media | _Failure)
 
-    def inspect_references(self, references: Iterable[list[tuple[str, str]]]) -> dict[str, Media | _Failure]:
+    def inspect_references(self, references: Iterable[References]) -> dict[str, Media | _Failure]:
         """Return the file for each text in `references` that is not an HTTP URL."""
         texts = {
-            text for row_references in references for _, text in row_references if not _HTTP_URL.match(text)
+            text for row_references in references for _, text in row_references if not HTTP_URL.match(text)
         }
         locations: dict[str, Any] = {text: self._resolve(text) for text in texts}
         files: dict[str, Any] = {}
@@ -111,13 +112,19 @@ def _capture_failure[T](function: Callable[[str], T], argument: str) -> T | _Fai
 
 
 def attach_files(
-    row: Row, references: list[tuple[str, str]], files: Mapping[str, Media | _Failure], issues: IssueCollector
+    row: Row,
+    vendor: Vendor,
+    references: References,
+    files: Mapping[str, Media | _Failure],
+    issues: IssueCollector,
 ) -> bool:
     """Set the references of `row`, and return True if all of its files are usable."""
     is_valid = True
     for column, text in references:
         file = files.get(text)
         if isinstance(file, _Failure):
+            if column not in vendor.input_types:
+                continue  # It may be text in a stored row, so planning reports it only for a pending one.
             issues.add(ValidationIssue(f"{quote_value(text)} {file.message}", row.line, row.id, column))
             is_valid = False
         elif file:
@@ -126,28 +133,6 @@ def attach_files(
     if row.references and row.media_seconds is None:
         row.media_seconds = compute_media_seconds([(column, files.get(text)) for column, text in references])
     return is_valid
-
-
-def list_references(row: Row) -> list[tuple[str, str]]:
-    """Return the dotted input name and the text of each URL or path in `row`."""
-    if _TOP_LEVEL_INPUTS.isdisjoint(row.input):
-        return []
-    parameters = {f"model_params.{name}": value for name, value in row.input.get("model_params", {}).items()}
-    return [
-        (column, text)
-        for column, value in (row.input | parameters).items()
-        if column in REFERENCE_INPUTS
-        for text in _iter_strings(value)
-        if column not in MIXED_REFERENCE_INPUTS or "://" in text or text.lower().endswith(_MEDIA_SUFFIXES)
-    ]
-
-
-def _iter_strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _iter_strings(item)
 
 
 def _get_base_directory(manifest_path: str | None) -> Path | str:

@@ -7,6 +7,7 @@ from evolink_flows.core.errors import InputError
 from evolink_flows.core.row import Row
 from evolink_flows.core.text import format_count
 from evolink_flows.core.validation import ValidationIssue
+from evolink_flows.core.vendor import Vendor
 from evolink_flows.manifest.columns import Column, ColumnResolver
 from evolink_flows.manifest.drafts import EMPTY_CELL_MESSAGE, RowDraft, get_placeholder_names
 from evolink_flows.manifest.id_index import IdIndex
@@ -40,13 +41,17 @@ def list_template_columns(options: ManifestOptions) -> list[str]:
     return list(find_placeholders([options.prompt, dict(options.defaults)]))
 
 
-def create_column_resolver(vendor: str, options: ManifestOptions, **table_traits: Any) -> ColumnResolver:
+def create_column_resolver(vendor: Vendor, options: ManifestOptions, **table_traits: Any) -> ColumnResolver:
     return ColumnResolver(vendor, options.kept_columns, list_template_columns(options), **table_traits)
 
 
 class RowBuilder:
     def __init__(
-        self, table: Table, options: ManifestOptions, vendor: str, template_only_columns: Iterable[str] = ()
+        self,
+        table: Table,
+        options: ManifestOptions,
+        vendor: Vendor,
+        template_only_columns: Iterable[str] = (),
     ) -> None:
         self._table = table
         self._skip_empty = options.skip_empty
@@ -169,9 +174,10 @@ class RowBuilder:
     def _register_column(self, column_name: str, line: int | None) -> Column | None:
         if column_name in self._columns:
             return self._columns[column_name]
-        column = self._resolver.resolve(column_name)
-        if column is None and (column := self._resolver.resolve_unknown(column_name)):
+        if column := self._resolver.resolve_unknown(column_name):
             self._wildcard_columns.append(column_name)
+        else:
+            column = self._resolver.resolve(column_name)
         self._columns[column_name] = column
         if len(self._columns) > MAX_COLUMNS:
             validate_header(self._table.name, list(self._columns), line)

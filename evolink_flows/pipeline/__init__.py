@@ -1,6 +1,12 @@
 """From a table and a pipeline to the row of each generation."""
 
-from evolink_flows.pipeline.binding import BindingError, bind_parents, bind_placeholders, has_unbounded_input
+from evolink_flows.pipeline.binding import (
+    BindingError,
+    bind_parents,
+    bind_placeholders,
+    describe_placeholders,
+    has_unbounded_input,
+)
 from evolink_flows.pipeline.expiry import find_expired_id
 from evolink_flows.pipeline.job_input import ExpandedRow, JobInput
 from evolink_flows.pipeline.load import load_functions, load_job_input
@@ -19,6 +25,7 @@ __all__ = [
     "StepOptions",
     "bind_parents",
     "bind_placeholders",
+    "describe_placeholders",
     "find_expired_id",
     "has_unbounded_input",
     "load_functions",

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from evolink_flows.core.errors import EvolinkFlowsError
 from evolink_flows.core.row import Binding, ParentField, Reference, Row
 from evolink_flows.core.text import format_count, sanitize_line
+from evolink_flows.core.vendor import ExpectedResult, Vendor
 from evolink_flows.manifest import cells
-from evolink_flows.manifest.inputs import INPUTS
+from evolink_flows.manifest.file_inputs import list_references
+from evolink_flows.manifest.inputs import PARSERS
 from evolink_flows.manifest.media import Media
-from evolink_flows.manifest.references import list_references
 from evolink_flows.manifest.values import CellError, parse_text, to_json_value
-from evolink_flows.pipeline.kinds import get_expected_kind
 from evolink_flows.pipeline.parents import ParentBound, ParentResult
 from evolink_flows.pipeline.paths import replace_nested
 from evolink_flows.pipeline.references import compute_row_seconds
@@ -25,11 +25,6 @@ PLACEHOLDER_URL = "https://parent.invalid/"
 _PLACEHOLDER_EXTENSIONS = {"image": "png", "video": "mp4", "audio": "mp3"}
 _PLACEHOLDER_SECONDS = 5
 
-# An input has the same type at every vendor that knows it.
-_PARSERS: Mapping[str, cells.CellParser] = {
-    "media_seconds": cells.parse_seconds,
-    **{name: parser for inputs in INPUTS.values() for name, parser in inputs.items()},
-}
 _INTEGER_PARSERS = (cells.parse_integer, cells.parse_duration)
 _NUMBER_PARSERS = (*_INTEGER_PARSERS, cells.parse_number, cells.parse_seconds)
 
@@ -44,32 +39,52 @@ class _File(NamedTuple):
     is_stored: bool
 
 
-def bind_parents(row: Row, parents: Mapping[str, ParentResult]) -> Row:
+def bind_parents(vendor: Vendor, row: Row, parents: Mapping[str, ParentResult]) -> Row:
     """The plain row that names the parents' files and values. Raises `BindingError`."""
-    return _bind_row(row, functools.partial(_resolve_result, parents))
+    return _bind_row(vendor, row, functools.partial(_resolve_result, vendor, parents))
 
 
-def bind_placeholders(row: Row, parents: Mapping[str, ParentBound]) -> Row:
+def bind_placeholders(vendor: Vendor, row: Row, parents: Mapping[str, ParentBound]) -> Row:
     """A row to validate and price before the parents exist. See `has_unbounded_input` for the price.
 
     Raises:
         BindingError: The input cannot take a value of the placeholder's type.
     """
-    return _bind_row(row, functools.partial(_resolve_bound, parents))
+    return _bind_row(vendor, row, functools.partial(_resolve_bound, vendor, parents))
 
 
-def has_unbounded_input(row: Row, parents: Mapping[str, ParentBound]) -> bool:
+def has_unbounded_input(vendor: Vendor, row: Row, parents: Mapping[str, ParentBound]) -> bool:
     """Whether `bind_placeholders` invents a quantity, such as `duration`, so that its price is no bound."""
     return any(
         part.field == "outputs" or parents[part.step].duration_seconds is None
         for binding in row.bindings
-        if _PARSERS.get(binding.column) in _NUMBER_PARSERS and binding.column != "seed"
+        if _find_parser(vendor, binding.column) in _NUMBER_PARSERS and binding.column != "seed"
         for part in binding.parts
         if isinstance(part, ParentField)
     )
 
 
-def _bind_row(row: Row, resolve: Callable[[ParentField, str], Any]) -> Row:
+def describe_placeholders(
+    vendor: Vendor, row: Row, parents: Mapping[str, ParentBound]
+) -> dict[str, ExpectedResult]:
+    """Return what is known of each file that `bind_placeholders` puts in `row`, by its URL."""
+    return {
+        _resolve_bound(vendor, parents, part, binding.column).text: (
+            ExpectedResult() if part.index else parents[part.step].expected
+        )
+        for binding in row.bindings
+        for part in binding.parts
+        if isinstance(part, ParentField) and part.field == "file"
+    }
+
+
+def _find_parser(vendor: Vendor, column: str) -> cells.CellParser | None:
+    if column == "media_seconds":
+        return cells.parse_seconds
+    return PARSERS[input_type] if (input_type := vendor.get_stable_type(column)) else None
+
+
+def _bind_row(vendor: Vendor, row: Row, resolve: Callable[[ParentField, str], Any]) -> Row:
     if not row.bindings:
         return row
     bound = replace(row, bindings=(), reference_seconds=None)
@@ -89,7 +104,7 @@ def _bind_row(row: Row, resolve: Callable[[ParentField, str], Any]) -> Row:
                 if file.is_stored:
                     references[keys[0]] = references.get(keys[0], {}) | {file.text: file.media.reference}
             else:
-                value = _parse_values(binding, values)
+                value = _parse_values(_find_parser(vendor, binding.column), binding, values)
         except CellError as error:
             raise BindingError(
                 f"{binding.column} cannot take the value of its placeholder. {error}"
@@ -100,16 +115,15 @@ def _bind_row(row: Row, resolve: Callable[[ParentField, str], Any]) -> Row:
             bound.input = replace_nested(bound.input, [*keys, *binding.path], value)
     bound.references = references or None
     if bound.media_seconds is None and any(file.seconds for file in files.values()):
-        bound.media_seconds = compute_row_seconds(list_references(bound), files)
+        bound.media_seconds = compute_row_seconds(list_references(bound, vendor), files)
     return bound
 
 
-def _parse_values(binding: Binding, values: list[Any]) -> Any:
+def _parse_values(parser: cells.CellParser | None, binding: Binding, values: list[Any]) -> Any:
     """The value as the manifest would read it from a cell."""
     value = to_json_value(values[0] if len(values) == 1 else "".join(map(parse_text, values)))
     if value is None:
         raise CellError("The value is empty.")
-    parser = _PARSERS.get(binding.column)
     if binding.path:
         return parse_text(value) if isinstance(binding.path[-1], int) else value
     if parser in _INTEGER_PARSERS and isinstance(value, float):
@@ -117,13 +131,15 @@ def _parse_values(binding: Binding, values: list[Any]) -> Any:
     return parser(value) if parser else value
 
 
-def _resolve_result(parents: Mapping[str, ParentResult], field: ParentField, column: str) -> Any:
+def _resolve_result(
+    vendor: Vendor, parents: Mapping[str, ParentResult], field: ParentField, column: str
+) -> Any:
     parent = parents[field.step]
     if field.field == "file":
         if field.index >= len(parent.files):
             raise _build_error(field, f"has {format_count(len(parent.files), 'file')}, counted from 0")
         media = Media(reference := parent.files[field.index], parent.get_file_duration(field.index))
-        kind, expected = media.kind, get_expected_kind(column)
+        kind, expected = media.kind, vendor.file_kinds.get(column)
         if kind not in _PLACEHOLDER_EXTENSIONS or expected not in (None, kind):
             raise _build_error(
                 field, f"is {reference.media_type}, and {column} takes {expected or 'media'} files"
@@ -144,10 +160,12 @@ def _resolve_result(parents: Mapping[str, ParentResult], field: ParentField, col
     return value
 
 
-def _resolve_bound(parents: Mapping[str, ParentBound], field: ParentField, column: str) -> Any:
+def _resolve_bound(
+    vendor: Vendor, parents: Mapping[str, ParentBound], field: ParentField, column: str
+) -> Any:
     parent = parents[field.step]
     if field.field == "file":
-        kind = (field.index and get_expected_kind(column)) or parent.kind
+        kind = (field.index and vendor.file_kinds.get(column)) or parent.kind
         extension = _PLACEHOLDER_EXTENSIONS[kind]
         url = f"{PLACEHOLDER_URL}{field.step}/{field.index}.{extension}"
         reference = Reference(url, "", 0, f"{kind}/{extension}", extension)
@@ -156,7 +174,7 @@ def _resolve_bound(parents: Mapping[str, ParentBound], field: ParentField, colum
         return parent.duration_seconds or _PLACEHOLDER_SECONDS
     if field.field == "task_id":
         return f"task-of-{field.step}"
-    if _PARSERS.get(column) in _NUMBER_PARSERS:
+    if _find_parser(vendor, column) in _NUMBER_PARSERS:
         return _PLACEHOLDER_SECONDS if "duration" in field.key else 1
     return f"{field.key}-of-{field.step}"
 

@@ -12,6 +12,7 @@ from evolink_flows.core.result import DEFAULT_STEP_NAME
 from evolink_flows.core.row import Row
 from evolink_flows.core.text import format_count
 from evolink_flows.core.validation import ValidationIssue
+from evolink_flows.core.vendor import Vendor
 from evolink_flows.manifest import ManifestOptions
 from evolink_flows.manifest.table import build_file_error, normalize_header
 from evolink_flows.manifest.templates import find_placeholders
@@ -37,7 +38,7 @@ def load_pipeline_table(
     pipeline_source: Any,
     manifest_options: ManifestOptions,
     options: StepOptions,
-    vendor: str,
+    vendor: Vendor,
     aws: AwsSettings | None,
 ) -> JobInput:
     pipeline, origin = read_pipeline(pipeline_source, aws)
@@ -53,7 +54,7 @@ def load_pipeline_table(
     reader = RecordReader(table, id_template, templates, origin, skip_empty=manifest_options.skip_empty)
     store = RowStore(nodes)
     rows = _build_variant_rows(reader, store.variants, len(nodes))
-    store.extend(attach_variant_references(rows, len(store.variants), source, aws, table.issues))
+    store.extend(attach_variant_references(rows, vendor, len(store.variants), source, aws, table.issues))
     if not (len(store) or table.issues):
         message = "It has no rows. Check the query or export that created it."
         if reader.skipped_row_count:
@@ -74,12 +75,14 @@ def load_pipeline_table(
         issues=table.issues,
         notes=tuple(notes),
         is_failed_rows=False,
-        digest=compute_digest(vendor, spec, [node.id_suffix for node in nodes], store.digest),
+        digest=compute_digest(vendor.name, spec, [node.id_suffix for node in nodes], store.digest),
         row_count=len(store),
         models=frozenset(itertools.chain.from_iterable(step_models.values())),
         functions=registry.functions,
         iter_rows=store.iter_rows,
-        validate_kinds=functools.partial(validate_parent_kinds, templates, step_models, origin=origin),
+        validate_kinds=functools.partial(
+            validate_parent_kinds, vendor, templates, step_models, origin=origin
+        ),
     )
 
 

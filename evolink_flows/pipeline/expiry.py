@@ -3,44 +3,29 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import Any
 
 from evolink_flows.core.row import ParentField, Row
+from evolink_flows.core.vendor import IdLifetime, Vendor
 from evolink_flows.pipeline.parents import ParentResult
-
-
-class IdLifetime(NamedTuple):
-    expiry_key: str | None = None
-    """The output that states when the id expires."""
-    ttl_seconds: float | None = None
-    """From the parent's submission. It applies if the parent's outputs state no expiry."""
-
-
-ID_LIFETIMES: Mapping[str, IdLifetime] = {
-    "source_task_id": IdLifetime("draft_expires_at"),  # Seedance draft
-    "model_params.task_id": IdLifetime(),  # Midjourney
-    "model_params.source_task_id": IdLifetime(),  # Suno
-    "model_params.element_list": IdLifetime(),  # Kling
-}
-"""By the input that takes the id. EvoLink documents no fixed lifetime, and an id without one is sent."""
 
 EXPIRY_MARGIN_SECONDS = 60
 """For the time in transit and for clock skew."""
 _MAX_TIMESTAMP_SECONDS = 1e11
 
 
-def find_expired_id(row: Row, parents: Mapping[str, ParentResult], now: float) -> str | None:
-    """A message if `row`, before `bind_parents`, passes an id that has expired at the Unix time `now`."""
+def find_expired_id(vendor: Vendor, row: Row, parents: Mapping[str, ParentResult], now: float) -> str | None:
+    """A message if `row`, before `bind_parents`, passes an id of `parents` that has expired at Unix time `now`."""
     for binding in row.bindings:
-        if (lifetime := ID_LIFETIMES.get(binding.column)) is None:
+        if (lifetime := vendor.find_id_lifetime(row.model, binding.column)) is None:
             continue
         for step in (part.step for part in binding.parts if isinstance(part, ParentField)):
-            expires_at = _get_expiry(parents[step], lifetime)
+            expires_at = _get_expiry(parents[step], lifetime) if step in parents else None
             if expires_at is not None and now + EXPIRY_MARGIN_SECONDS >= expires_at:
                 return (
                     f"The id that the step {step!r} passes in {binding.column} is valid only until "
                     f"{datetime.fromtimestamp(expires_at, UTC):%Y-%m-%d %H:%M} UTC. "
-                    "Redo that step's generation to get a new id."
+                    f"Redo {parents[step].generation_id!r} to get a new id."
                 )
     return None
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from evolink_flows.core.row import Binding, ParentField
+from evolink_flows.core.vendor import FILE_TYPES, MIXED_FILE_TYPES, InputType, Vendor
 from evolink_flows.manifest import cells as cell_parsers
 from evolink_flows.manifest.columns import Column, ColumnResolver
-from evolink_flows.manifest.inputs import INPUTS, MIXED_REFERENCE_INPUTS, REFERENCE_INPUTS
 from evolink_flows.manifest.table import Table
 from evolink_flows.manifest.values import CellError, FormattedText, parse_container, parse_text, to_json_value
 from evolink_flows.pipeline.origin import KeyPath, Origin
@@ -25,9 +25,15 @@ from evolink_flows.pipeline.templates import (
 
 # An unquoted `background: #fff` is an empty value and a comment, so an empty value is not ignored.
 _EMPTY_VALUE_MESSAGE = "The value is empty. Give one or remove it. Put text that starts with # in quotes."
+_TEXT_LIST_PARSERS = (
+    cell_parsers.parse_words,
+    cell_parsers.parse_references,
+    cell_parsers.parse_reference_objects,
+)
 _CONTAINER_PARSERS = (
     cell_parsers.parse_reference,
     cell_parsers.parse_references,
+    cell_parsers.parse_reference_objects,
     cell_parsers.parse_masks,
     cell_parsers.parse_words,
     cell_parsers.parse_mapping,
@@ -68,9 +74,9 @@ class InputTemplate:
 
 
 class InputCompiler:
-    def __init__(self, origin: Origin, vendor: str, table: Table | None = None) -> None:
+    def __init__(self, origin: Origin, vendor: Vendor, table: Table | None = None) -> None:
         self._origin = origin
-        self._known_inputs = INPUTS[vendor]
+        self._input_types = vendor.input_types
         self._columns = ColumnResolver(vendor, is_typed=True)
         self._table_columns = self._columns
         if table is not None:
@@ -102,8 +108,8 @@ class InputCompiler:
 
     def _compile(self, name: str, value: Any, path: KeyPath) -> InputTemplate:
         column = self._find_column(name, path)
-        is_untyped = column.target == "input" and column.name not in self._known_inputs
-        is_list_of_text = column.parse in (cell_parsers.parse_words, cell_parsers.parse_references)
+        is_untyped = column.is_untyped_input
+        is_list_of_text = column.parse in _TEXT_LIST_PARSERS
         value = to_json_value(resolve_scalars(value, infer_type=is_untyped, infer_items=not is_list_of_text))
         if value is None:
             raise CellError(_EMPTY_VALUE_MESSAGE)
@@ -121,7 +127,9 @@ class InputCompiler:
             elif not is_untyped:
                 parse_text(value)
             templates = list(iter_templates(compiled))
-            _validate_parent_fields(column, templates, is_untyped)
+            _validate_parent_fields(
+                column, templates, None if is_untyped else self._input_types.get(column.name)
+            )
         parts = [part for template in templates for part in template.parts]
         cell_fields = tuple(part for part in parts if isinstance(part, CellField))
         parent_fields = tuple(part for part in parts if isinstance(part, ParentField))
@@ -145,17 +153,19 @@ class InputCompiler:
         return column
 
 
-def _validate_parent_fields(column: Column, templates: Iterable[TextTemplate], is_untyped: bool) -> None:
-    takes_files = column.name in REFERENCE_INPUTS
+def _validate_parent_fields(
+    column: Column, templates: Iterable[TextTemplate], input_type: InputType | None
+) -> None:
+    takes_files = input_type in FILE_TYPES
     for template in templates:
         for field in (part for part in template.parts if isinstance(part, ParentField)):
             placeholder = format_parent_field(field)
             if column.target == "row" and column.name != "media_seconds":
                 raise CellError(f"{placeholder} is not known before the quote. Use text or a {{column}}.")
             if field.field != "file":
-                if takes_files and column.name not in MIXED_REFERENCE_INPUTS:
+                if takes_files and input_type not in MIXED_FILE_TYPES:
                     raise CellError(f"{placeholder} is not a file. Use {{steps.{field.step}.file}}.")
-            elif not (takes_files or is_untyped):
+            elif not (takes_files or column.is_untyped_input):
                 raise CellError(f"{placeholder} is a file. Move it to an input such as image_urls.")
             elif len(template.parts) > 1:
                 raise CellError(f"{placeholder} is a file, so it must be the whole value or a list item.")

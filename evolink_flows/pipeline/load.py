@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from evolink_flows.core.errors import InputError
+from evolink_flows.core.vendor import Vendor
 from evolink_flows.manifest import ManifestOptions
 from evolink_flows.manifest.sources import get_source_path
 from evolink_flows.manifest.table import quote_value
@@ -23,7 +24,7 @@ def load_job_input(
     manifest_options: ManifestOptions,
     step_options: StepOptions,
     *,
-    vendor: str,
+    vendor: Vendor,
     aws: AwsSettings | None = None,
 ) -> JobInput:
     """Reads and validates `source`, and imports the user's functions. Blocks.

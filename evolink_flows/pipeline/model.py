@@ -1,14 +1,26 @@
 """The pipeline file's structure. `python -m evolink_flows.pipeline.model` prints its JSON Schema."""
 
 import json
+import re
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    WithJsonSchema,
+)
+from pydantic_core import PydanticCustomError
 
+from evolink_flows.checks import BUILT_IN_CHECKS
 from evolink_flows.pipeline.limits import MAX_ATTEMPTS, MAX_CANDIDATES, MAX_STEPS
 
 STEP_NAME_PATTERN = r"^[A-Za-z][A-Za-z0-9_-]{0,39}$"
+_INPUT_CHECK_PATTERN = r"^input\.\S+$"
 _FUNCTION_SCHEMA = {"type": "string", "pattern": r"^[^:\s]+:[^:\s]+$"}
 
 
@@ -16,11 +28,26 @@ def _wrap_single_item(value: Any) -> Any:
     return [value] if isinstance(value, str) or callable(value) else value
 
 
+def _validate_skipped_check(name: str) -> str:
+    if name not in BUILT_IN_CHECKS and not re.match(_INPUT_CHECK_PATTERN, name):
+        raise PydanticCustomError(
+            "check", "It must be {names} or 'input.NAME'", {"names": ", ".join(map(repr, BUILT_IN_CHECKS))}
+        )
+    return name
+
+
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 _Function = Annotated[_Text | Callable[..., Any], WithJsonSchema(_FUNCTION_SCHEMA)]
 _Select = Annotated[
     _Text | Callable[..., Any],
     WithJsonSchema({"anyOf": [{"enum": ["all", "first", "manual"]}, _FUNCTION_SCHEMA]}),
+]
+_SkippedCheck = Annotated[
+    str,
+    AfterValidator(_validate_skipped_check),
+    WithJsonSchema(
+        {"anyOf": [{"enum": list(BUILT_IN_CHECKS)}, {"type": "string", "pattern": _INPUT_CHECK_PATTERN}]}
+    ),
 ]
 _AS_LIST = BeforeValidator(_wrap_single_item)
 _CONFIG = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
@@ -47,10 +74,8 @@ class Step(BaseModel):
     """The models to use, in order, after a failure of `model`."""
     checks: Annotated[list[_Function], _AS_LIST] = []
     """Your own output checks, as module:function."""
-    skip_checks: Annotated[
-        list[Literal["decode", "blank", "aspect_ratio", "duration", "duplicate"]], _AS_LIST
-    ] = []
-    """The built-in checks to disable."""
+    skip_checks: Annotated[list[_SkippedCheck], _AS_LIST] = []
+    """The built-in checks to disable. input.NAME sends that input although the model reference excludes it."""
 
 
 class Pipeline(BaseModel):

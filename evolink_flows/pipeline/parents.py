@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from evolink_flows.core.row import Kind, Reference
+from evolink_flows.core.vendor import ExpectedResult
 
 
 class ParentResult(Struct, frozen=True):
@@ -16,6 +17,7 @@ class ParentResult(Struct, frozen=True):
     submitted_at: float
     file_durations: tuple[float | None, ...] = ()
     """Aligned with `files`. Without it, the duration of each file after the first is unknown."""
+    generation_id: str = ""
 
     def get_file_duration(self, index: int) -> float | None:
         if index == 0:
@@ -32,3 +34,5 @@ class ParentBound(Struct, frozen=True):
     kind: Kind
     duration_seconds: float | None = None
     """The maximum duration, or None if there is no bound."""
+    expected: ExpectedResult = ExpectedResult()
+    """What holds for its first file, whichever candidate is selected."""

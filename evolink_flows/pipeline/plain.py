@@ -12,8 +12,8 @@ from evolink_flows.core.result import DEFAULT_STEP_NAME
 from evolink_flows.core.row import Row
 from evolink_flows.core.spool import Spool
 from evolink_flows.core.validation import IssueCollector, ValidationIssue
+from evolink_flows.core.vendor import Vendor
 from evolink_flows.manifest import Manifest, ManifestOptions, load_manifest
-from evolink_flows.manifest.inputs import REFERENCE_INPUTS
 from evolink_flows.pipeline.functions import FunctionRegistry
 from evolink_flows.pipeline.graph import build_generations
 from evolink_flows.pipeline.ids import format_plain_id_suffix
@@ -35,7 +35,11 @@ lazy from evolink_flows.pipeline.reader import read_step_options
 
 
 def load_plain_manifest(
-    source: Any, manifest_options: ManifestOptions, options: StepOptions, vendor: str, aws: AwsSettings | None
+    source: Any,
+    manifest_options: ManifestOptions,
+    options: StepOptions,
+    vendor: Vendor,
+    aws: AwsSettings | None,
 ) -> JobInput:
     registry = FunctionRegistry()
     step = None if options == StepOptions() else _compile_options(options, vendor, registry)
@@ -48,7 +52,7 @@ def load_plain_manifest(
         issues=manifest.issues,
         notes=manifest.notes,
         is_failed_rows=manifest.is_failed_rows,
-        digest=compute_digest(vendor, spec, [], manifest.rows.digest),
+        digest=compute_digest(vendor.name, spec, [], manifest.rows.digest),
         row_count=len(manifest.rows),
         models=frozenset(row.model for row in manifest.rows) | frozenset(step_spec.fallback_models),
         functions=registry.functions,
@@ -65,14 +69,16 @@ def load_plain_manifest(
     validate_generation_count(manifest.name, len(manifest.rows), len(nodes))
     store = RowStore(nodes)
     rows = _apply_matrix(manifest, step)
-    if not REFERENCE_INPUTS.isdisjoint(step.variants[0].matrix):
-        rows = attach_variant_references(rows, len(store.variants), source, aws, manifest.issues)
+    if not vendor.inputs_without_files.issuperset(
+        step.variants[0].matrix.keys() - {"model", "media_seconds"}
+    ):
+        rows = attach_variant_references(rows, vendor, len(store.variants), source, aws, manifest.issues)
     store.extend(rows)
     spec = PipelineSpec(spec.steps, tuple(node.spec for node in nodes))
     return dataclasses.replace(
         job_input,
         spec=spec,
-        digest=compute_digest(vendor, spec, [node.id_suffix for node in nodes], store.digest),
+        digest=compute_digest(vendor.name, spec, [node.id_suffix for node in nodes], store.digest),
         row_count=len(store),
         models=frozenset([*store.step_models[DEFAULT_STEP_NAME], *step_spec.fallback_models]),
         iter_rows=store.iter_rows,
@@ -83,7 +89,7 @@ def _wrap_rows(rows: Spool[Row]) -> Iterator[ExpandedRow]:
     return (ExpandedRow(row.id, [row]) for row in rows)
 
 
-def _compile_options(options: StepOptions, vendor: str, registry: FunctionRegistry) -> CompiledStep:
+def _compile_options(options: StepOptions, vendor: Vendor, registry: FunctionRegistry) -> CompiledStep:
     compiler = InputCompiler(OPTIONS_ORIGIN, vendor)
     step = compile_step(DEFAULT_STEP_NAME, read_step_options(options), OPTIONS_ORIGIN, compiler, registry)
     for template in step.templates:

@@ -1,12 +1,14 @@
 """The generation services, behind one protocol."""
 
+import functools
 import importlib
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from evolink_flows.core.clock import Clock
 from evolink_flows.core.errors import InputError
+from evolink_flows.core.vendor import Vendor
 from evolink_flows.providers.protocol import Provider
 
 if TYPE_CHECKING:
@@ -16,6 +18,16 @@ ProviderName = Literal["evolink", "evolink-mcp", "morphic"]
 PROVIDER_NAMES: tuple[ProviderName, ...] = get_args(ProviderName)
 
 _PACKAGES = {"evolink": "evolink.rest", "evolink-mcp": "evolink_mcp", "morphic": "morphic"}
+_VENDOR_MODULES = {"evolink": "evolink.inputs", "morphic": "morphic.vendor"}
+
+
+@functools.cache
+def get_vendor(name: str) -> Vendor:
+    """`name` is a `ProviderCapabilities.vendor`. It needs no connection, so a stored plan can name it."""
+    vendor: Vendor = importlib.import_module(f"{__name__}.{_VENDOR_MODULES[name]}").VENDOR
+    return replace(
+        vendor, list_other_vendors=lambda: [get_vendor(other) for other in _VENDOR_MODULES if other != name]
+    )
 
 
 @dataclass(frozen=True)

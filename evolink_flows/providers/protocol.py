@@ -36,6 +36,8 @@ class ProviderCapabilities(Struct, frozen=True):
     """Whether the service limits the number of stored uploads."""
     can_delete_uploads: bool
     """Whether `delete_upload` frees that quota."""
+    validates_inputs: bool = False
+    """Whether `estimate_prices` compares names and values with the service's current schema."""
 
 
 class Account(Struct, frozen=True):

@@ -14,8 +14,8 @@ import msgspec
 from evolink_flows.core.money import Currency
 from evolink_flows.manifest import cells
 from evolink_flows.manifest.formulas import escape_formula
-from evolink_flows.manifest.inputs import INPUTS
 from evolink_flows.manifest.values import infer_value
+from evolink_flows.providers import get_vendor
 
 _SPOOL_BATCH_SIZE = 200
 _encode_json = msgspec.json.Encoder().encode
@@ -95,17 +95,17 @@ def _format_value(value: Any) -> str:
 
 def build_input_cells(inputs: Mapping[str, Any], currency: Currency, prefix: str = "") -> dict[str, Any]:
     """Return a row's input as the manifest cells that read back to it."""
-    known_inputs = INPUTS["morphic" if currency is Currency.CREDITS else "evolink"]
+    vendor = get_vendor("morphic" if currency is Currency.CREDITS else "evolink")
     row_cells: dict[str, Any] = {}
     for key, value in inputs.items():
         name = prefix + key
         if name == "model_params":
             row_cells |= build_input_cells(value, currency, "model_params.")
-        elif name not in known_inputs:
+        elif (input_type := vendor.get_stable_type(name)) is None:
             needs_quotes = isinstance(value, str) and infer_value(value) != value
             row_cells[f"input.{name}"] = f'"{value}"' if needs_quotes else value
         elif (
-            known_inputs[name] is cells.parse_references
+            input_type in ("files", "files_or_ids")
             and cells.parse_references(joined := " | ".join(value)) == value
         ):
             row_cells[name] = joined

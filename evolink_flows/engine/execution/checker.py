@@ -13,6 +13,7 @@ from evolink_flows.engine.execution.placeholders import check_duplicate
 from evolink_flows.ledger import events
 from evolink_flows.ledger.attempts import Attempt
 from evolink_flows.ledger.ledger import Ledger
+from evolink_flows.providers import get_vendor
 from evolink_flows.transfer.download import inspect_stored_files
 
 
@@ -45,7 +46,8 @@ class Checker:
         async with self._semaphore:
             outcomes = await run_user_checks(functions, scorers, store, attempt.files, generation)
             if built_in:
-                request = build_check_request(attempt.item.row, set(BUILT_IN_CHECKS).difference(built_in))
+                item, skipped = attempt.item, set(BUILT_IN_CHECKS).difference(built_in)
+                request = build_check_request(get_vendor(attempt.vendor), item.row, item.kind, skipped)
                 try:
                     outcomes += await inspect_stored_files(store, attempt.files, request)
                 except StorageError:

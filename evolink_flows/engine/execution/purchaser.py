@@ -20,6 +20,7 @@ from evolink_flows.engine.execution.work_queue import Priority, WorkQueue
 from evolink_flows.engine.planning.pricer import Pricer
 from evolink_flows.ledger import events
 from evolink_flows.ledger.attempts import Attempt
+from evolink_flows.providers import get_vendor
 from evolink_flows.providers.protocol import ProviderCapabilities, TaskStatus
 
 _MIN_URL_LIFETIME_SECONDS = 3 * HOUR
@@ -34,6 +35,8 @@ class Purchase:
     row: Row
     task_count: int
     parent_attempts: Sequence[Attempt] = ()
+    find_refusal: Callable[[str], str | None] = lambda model: None
+    """Returns a message if that model would now refuse a parent's result, such as an expired id."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,8 @@ class Purchaser:
             if purchase.row.model == action.offer.model
             else replace(purchase.row, model=action.offer.model)
         )
+        if message := purchase.find_refusal(row.model):
+            raise CannotSubmitError(message)
         # `prepare_request` verifies every price. This is for those that were quoted at a bound or as unknown.
         if purchase.parent_attempts and (row.media_seconds is not None or not action.offer.price.is_known):
             action = replace(action, offer=await self._price_again(row, action.offer))
@@ -88,8 +93,8 @@ class Purchaser:
                     row.replace_references(lambda file: handles[file.sha256]), action.offer.price.assumed
                 ),
                 purchase.task_count,
-                build_check_request(row).has_expectations,
-                is_still_due,
+                build_check_request(get_vendor(self.capabilities.vendor), row).has_expectations,
+                lambda: is_still_due() and not purchase.find_refusal(row.model),
             )
             return await self.queue.submit(submission, purchase.priority)
 

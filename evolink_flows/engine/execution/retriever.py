@@ -20,6 +20,7 @@ from evolink_flows.engine.outcome import StopReason, build_stop_reason
 from evolink_flows.ledger import events
 from evolink_flows.ledger.attempts import Attempt
 from evolink_flows.ledger.ledger import Ledger
+from evolink_flows.providers import get_vendor
 from evolink_flows.providers.protocol import Provider, TaskStatus
 from evolink_flows.transfer.download import DownloadRequest, DownloadResult
 from evolink_flows.transfer.object_keys import build_media_stem
@@ -117,7 +118,9 @@ class Retriever:
             stored_files,
             self._allow_loopback,
             may_be_stored,
-            build_check_request(attempt.item.row, attempt.item.skip_checks),
+            build_check_request(
+                get_vendor(attempt.vendor), attempt.item.row, attempt.item.kind, attempt.item.skip_checks
+            ),
         )
         async with self._semaphore.acquire(priority=attempt.created_at):
             return await self.downloads.download_files(request)

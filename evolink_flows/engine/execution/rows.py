@@ -125,7 +125,12 @@ class RowRunner:
                 bound.id, row.id, spec.step, bound.model, bound.input, bound.meta, spec.matrix, spec.candidate
             ),
             Purchase(
-                ordinal, (-self._depths[index], ordinal), bound, state.planned.task_count, parent_attempts
+                ordinal,
+                (-self._depths[index], ordinal),
+                bound,
+                state.planned.task_count,
+                parent_attempts,
+                functools.partial(self.evaluator.find_refusal, state),
             ),
             has_rejected_parent=has_rejected_parent,
         )

@@ -4,16 +4,20 @@ import mimetypes
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from evolink_flows.core.clock import Clock
 from evolink_flows.core.pipeline import PipelineSpec, StepSpec
 from evolink_flows.core.plan import PlannedGeneration, PlannedRow
 from evolink_flows.core.result import Failure, Status, StoredFile
 from evolink_flows.core.row import Reference, Row, compute_row_hash
+from evolink_flows.engine.planning.limits import find_parent_issue
 from evolink_flows.ledger.attempts import Attempt
 from evolink_flows.ledger.history import EMPTY_HISTORY, RowHistory
 from evolink_flows.ledger.reader import LedgerReader
+from evolink_flows.manifest.file_inputs import remove_inferred_references
 from evolink_flows.pipeline import BindingError, ParentResult, bind_parents, find_expired_id
+from evolink_flows.providers import get_vendor
 
 AWAITING_SELECTION = Failure("awaiting_selection", "No result of the parent step has been accepted yet.")
 _UNSCORED = Failure(
@@ -21,6 +25,7 @@ _UNSCORED = Failure(
 )
 _UPSTREAM_PENDING = Failure("upstream_pending", "A parent generation is not stored yet.")
 UPSTREAM_FAILED = "upstream_failed"
+_MINIATURE_EDGE, _FULL_EDGE = 256, 1280
 
 _STATUS_PRECEDENCE: tuple[Status, ...] = (
     "unknown", "running", "undelivered", "expired", "failed", "rejected", "pending", "stored",
@@ -41,6 +46,9 @@ class GenerationState(Struct):
     blocker: Failure | None = None
     parent_indexes: tuple[int, ...] = ()
     """The generations whose results are bound."""
+    parents: Mapping[str, ParentResult] = {}
+    is_refused: bool = False
+    """Its model does not accept a stored parent's result, or no longer does."""
 
     @property
     def is_usable(self) -> bool:
@@ -86,7 +94,7 @@ class GenerationState(Struct):
 class RowEvaluator:
     def __init__(self, spec: PipelineSpec, vendor: str, ledger: LedgerReader, clock: Clock) -> None:
         self._spec = spec
-        self._vendor = vendor
+        self._vendor = get_vendor(vendor)
         self._ledger = ledger
         self.clock = clock
 
@@ -108,24 +116,54 @@ class RowEvaluator:
 
         selections = {name: self.select_result(indexes, states) for name, indexes in spec.parents.items()}
         selected = {name: choice for name, choice in selections.items() if isinstance(choice, int)}
+        parents = {name: self._build_parent_result(states[parent]) for name, parent in selected.items()}
         if blockers := [choice for choice in selections.values() if isinstance(choice, Failure)]:
             blocker = next((each for each in blockers if each.code == UPSTREAM_FAILED), blockers[0])
-            return GenerationState(planned, step, planned.row, "blocked", blocker=blocker)
-        parents = {name: self._build_parent_result(states[parent]) for name, parent in selected.items()}
+            state = GenerationState(planned, step, planned.row, "blocked", blocker=blocker)
+            if blocker.code != UPSTREAM_FAILED and (
+                message := find_expired_id(self._vendor, planned.row, parents, self.clock())
+            ):
+                state.blocker, state.is_refused = Failure(UPSTREAM_FAILED, message), True
+            return state
         state = GenerationState(
             planned, step, planned.row, "pending", parent_indexes=tuple(selected.values())
         )
         try:
-            state.row = bind_parents(planned.row, parents)
+            state.row = bind_parents(self._vendor, planned.row, parents)
+            if unchanged := remove_inferred_references(planned.row, self._vendor):
+                state.row = self._prefer_paid_row(bind_parents(self._vendor, unchanged, parents), state.row)
         except BindingError as error:
             state.status, state.blocker = "blocked", Failure(UPSTREAM_FAILED, str(error))
             return state
-        state.row_key = f"{compute_row_hash(self._vendor, state.row)}-{spec.candidate - 1}"
+        state.row_key = f"{compute_row_hash(self._vendor.name, state.row)}-{spec.candidate - 1}"
         state.with_history(self._ledger.get_history(state.row_key))
-        if state.list_missing_tasks() and (message := find_expired_id(planned.row, parents, self.clock())):
-            state.blocker = Failure(UPSTREAM_FAILED, message)
+        state.parents = parents
+        message = self.find_refusal(state, state.row.model) if state.list_missing_tasks() else None
+        if message and all(self.find_refusal(state, model) for model in step.fallback_models):
+            state.blocker, state.is_refused = Failure(UPSTREAM_FAILED, message), True
             state.status = "blocked" if state.status == "pending" else state.status
         return state
+
+    def find_refusal(self, state: GenerationState, model: str) -> str | None:
+        """Return a message if `model` would now refuse a result that the parents of `state` pass to it."""
+        if not state.parents:
+            return None
+        planned, row = replace(state.planned.row, model=model), replace(state.row, model=model)
+        return find_expired_id(self._vendor, planned, state.parents, self.clock()) or find_parent_issue(
+            self._vendor, state.step, planned, row
+        )
+
+    def preserve_identity(self, row: Row) -> Row:
+        """Return `row`, which has no parents, with a path as text if it was bought that way."""
+        unchanged = remove_inferred_references(row, self._vendor)
+        return self._prefer_paid_row(unchanged, row) if unchanged else row
+
+    def _prefer_paid_row(self, row: Row, default: Row) -> Row:
+        keys = self._ledger.list_row_keys(compute_row_hash(self._vendor.name, row))
+        attempts = (
+            attempt for key in keys for attempt in self._ledger.get_history(key).list_current_attempts()
+        )
+        return default if all(attempt.is_free for attempt in attempts) else row
 
     def select_result(self, indexes: Sequence[int], states: Mapping[int, GenerationState]) -> int | Failure:
         """Return which of these generations of one step is passed on, or why none is."""
@@ -160,10 +198,18 @@ class RowEvaluator:
         files = tuple(
             _build_reference(location, file) for attempt in state.attempts for file in attempt.files
         )
+        if self._ledger.state.is_sandbox:
+            files = tuple(map(_scale_miniature, files))
         outputs = tuple(output for attempt in state.attempts for output in attempt.outputs)
         durations = tuple(file.duration_seconds for file in files)
         return ParentResult(
-            files, first.task_id, outputs, next(iter(durations), None), first.created_at, durations
+            files,
+            first.task_id,
+            outputs,
+            next(iter(durations), None),
+            first.created_at,
+            durations,
+            state.row.id,
         )
 
 
@@ -171,8 +217,23 @@ def _build_reference(location: str, file: StoredFile) -> Reference:
     media_type = mimetypes.guess_file_type(file.path)[0] or "application/octet-stream"
     extension = file.path.rpartition(".")[2]
     return Reference(
-        f"{location}/{file.path}", file.sha256, file.bytes, media_type, extension, file.duration_seconds
+        f"{location}/{file.path}",
+        file.sha256,
+        file.bytes,
+        media_type,
+        extension,
+        file.duration_seconds,
+        width=file.width,
+        height=file.height,
+        has_transparency=file.has_transparency,
     )
+
+
+def _scale_miniature(file: Reference) -> Reference:
+    """The sandbox's results are miniatures, below the minimum size of most models that take them."""
+    if not (file.width and file.height) or (edge := max(file.width, file.height)) > _MINIATURE_EDGE:
+        return file
+    return replace(file, width=file.width * _FULL_EDGE // edge, height=file.height * _FULL_EDGE // edge)
 
 
 def _get_acceptance_number(state: GenerationState) -> int:

@@ -1,10 +1,12 @@
 """Explain a plan: why each generation is pending, and what the table no longer lists."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from evolink_flows.core.plan import InputChange, PendingReason, PlanDiff, PlannedRow
 from evolink_flows.core.result import Status
 from evolink_flows.core.row import Row
+from evolink_flows.core.text import format_count
 from evolink_flows.engine.planning.dependencies import GenerationState
 from evolink_flows.engine.planning.row_keys import KeyMatch, RowKeyTable
 from evolink_flows.ledger.reader import LedgerReader, get_row_hash
@@ -16,10 +18,16 @@ class DiffBuilder:
         self.diff = PlanDiff()
         self._ledger = ledger
         self._keys = keys
+        self._refusal_counts: Counter[str] = Counter()
+        self._first_refusals: dict[str, str] = {}
+        """By step, as are the counts."""
 
     def count_generation(self, state: GenerationState, match: KeyMatch | None, *, is_pending: bool) -> None:
         diff = self.diff
         diff.unchecked_count += state.has_missing_checks(self._now)
+        if state.is_refused and state.blocker:
+            self._refusal_counts[state.step.name] += 1
+            self._first_refusals.setdefault(state.step.name, f"{state.row.id!r}. {state.blocker.message}")
         if is_pending:
             if match and match.identical_to:
                 diff.identical_count += 1
@@ -29,6 +37,14 @@ class DiffBuilder:
             diff.reused_count += 1
             diff.reused_example = diff.reused_example or (state.row.id, match.reused_from)
         count_status(diff, state.status, 1)
+
+    def describe_refusals(self) -> list[str]:
+        """Return a note for each step whose model does not accept some stored results of its parents."""
+        return [
+            f"{format_count(count, 'generation')} of the step {step!r} cannot be sent, such as "
+            f"{self._first_refusals[step]}"
+            for step, count in self._refusal_counts.items()
+        ]
 
     def count_dropped_rows(self, previous_rows: Iterable[tuple[int, PlannedRow]]) -> None:
         for _, row in previous_rows:

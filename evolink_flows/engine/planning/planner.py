@@ -1,10 +1,11 @@
 """Turn a job's input into a plan: which generations are pending, why, and at what price."""
 
 import asyncio
+import functools
 import itertools
 import statistics
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from evolink_flows.core.clock import HOUR, Clock
@@ -52,12 +53,19 @@ class Planner:
             return plan
         models = await self._resolve_models(job_input)
         await ledger.load_index()
-        keys = await asyncio.to_thread(RowKeyTable, ledger, self._iter_root_generations(job_input, models))
+        evaluator = RowEvaluator(spec, self.provider.capabilities.vendor, ledger, self.clock)
+        iter_rows = functools.partial(_iter_canonical_rows, job_input, models, evaluator)
+        keys = await asyncio.to_thread(RowKeyTable, ledger, self._iter_root_generations(spec, iter_rows()))
         plan = self._create_header(job_input, max_cost)
         issues, quote, diff = IssueCollector(), QuoteBuilder(), DiffBuilder(ledger, keys, self.clock())
         pricer = Pricer(self.provider, self.options, ledger.retry)
         quoter = ChunkQuoter(
-            spec, pricer, models, self.account.allowed_models if self.account else None, issues
+            spec,
+            self.provider.capabilities,
+            pricer,
+            models,
+            self.account.allowed_models if self.account else None,
+            issues,
         )
 
         def store_chunk(rows: list[PlannedRow]) -> None:
@@ -71,7 +79,13 @@ class Planner:
             row_size = len(spec.generations)
             self.report_progress(plan.row_count * row_size + priced_count, job_input.row_count * row_size)
 
-        chunks = self._iter_chunks(job_input, count_rows_per_chunk(plan), models, keys, diff)
+        chunks = self._iter_chunks(
+            spec,
+            itertools.batched(iter_rows(), count_rows_per_chunk(plan), strict=False),
+            evaluator,
+            keys,
+            diff,
+        )
         while chunk := await asyncio.to_thread(next, chunks, None):
             await quoter.quote_work(chunk[1], report_progress)
             await asyncio.to_thread(store_chunk, chunk[0])
@@ -79,6 +93,7 @@ class Planner:
         if issues:
             raise issues.build_error(job_input.name)
 
+        plan.notes += diff.describe_refusals()
         if job_input.is_failed_rows:
             plan.notes.append(_FAILED_ROWS_NOTE)
         elif previous and previous.row_chunks != plan.row_chunks:
@@ -134,22 +149,26 @@ class Planner:
             redo_revision=self.ledger.state.redo_revision,
         )
 
-    def _iter_root_generations(self, job_input: JobInput, models: ModelTable) -> Iterator[ListedGeneration]:
+    def _iter_root_generations(
+        self, spec: PipelineSpec, rows: Iterable[ExpandedRow]
+    ) -> Iterator[ListedGeneration]:
         vendor = self.provider.capabilities.vendor
-        root_indexes = [index for index, spec in enumerate(job_input.spec.generations) if not spec.parents]
-        for row in _iter_canonical_rows(job_input, models):
+        root_indexes = [index for index, generation in enumerate(spec.generations) if not generation.parents]
+        for row in rows:
             for index in root_indexes:
                 generation = row.generations[index]
                 yield ListedGeneration(compute_row_hash(vendor, generation), generation.id, row.id)
 
     def _iter_chunks(
-        self, job_input: JobInput, chunk_size: int, models: ModelTable, keys: RowKeyTable, diff: DiffBuilder
+        self,
+        spec: PipelineSpec,
+        chunks: Iterable[Sequence[ExpandedRow]],
+        evaluator: RowEvaluator,
+        keys: RowKeyTable,
+        diff: DiffBuilder,
     ) -> Iterator[tuple[list[PlannedRow], list[UnpricedWork]]]:
-        spec, matches = job_input.spec, keys.iter_matches()
-        evaluator = RowEvaluator(spec, self.provider.capabilities.vendor, self.ledger, self.clock)
-        for expanded_rows in itertools.batched(
-            _iter_canonical_rows(job_input, models), chunk_size, strict=False
-        ):
+        matches = keys.iter_matches()
+        for expanded_rows in chunks:
             rows, work = [], []
             for expanded in expanded_rows:
                 row_matches = [None if each.parents else next(matches) for each in spec.generations]
@@ -182,12 +201,16 @@ class Planner:
         return max(total_seconds / self.options.max_in_flight, *means)
 
 
-def _iter_canonical_rows(job_input: JobInput, models: ModelTable) -> Iterator[ExpandedRow]:
+def _iter_canonical_rows(
+    job_input: JobInput, models: ModelTable, evaluator: RowEvaluator
+) -> Iterator[ExpandedRow]:
     """An unknown model keeps its name as typed. That is no error in a row that is already stored."""
     for row in job_input.iter_rows():
-        for generation in row.generations:
+        for index, generation in enumerate(row.generations):
             if isinstance(model := models[generation.model], Model):
                 generation.model = model.id
+            if generation.references and not generation.bindings:
+                row.generations[index] = evaluator.preserve_identity(generation)
         yield row
 
 

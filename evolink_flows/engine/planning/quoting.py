@@ -1,6 +1,7 @@
 """Validate and price the pending generations of one chunk of rows."""
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -11,10 +12,19 @@ from evolink_flows.core.plan import Offer, PendingReason, PendingWork
 from evolink_flows.core.price import Price, apply_assumed_inputs
 from evolink_flows.core.row import Row
 from evolink_flows.core.validation import IssueCollector, ValidationIssue
+from evolink_flows.core.vendor import ExpectedResult
 from evolink_flows.engine.planning.dependencies import GenerationState
+from evolink_flows.engine.planning.limits import find_own_issue
 from evolink_flows.engine.planning.pricer import Pricer
-from evolink_flows.pipeline import BindingError, ParentBound, bind_placeholders, has_unbounded_input
-from evolink_flows.providers.protocol import Model
+from evolink_flows.pipeline import (
+    BindingError,
+    ParentBound,
+    bind_placeholders,
+    describe_placeholders,
+    has_unbounded_input,
+)
+from evolink_flows.providers import get_vendor
+from evolink_flows.providers.protocol import Model, ProviderCapabilities
 
 _UNBOUNDED_PRICE = Price("needs_input", None, "An input is a number from a parent that is not generated yet.")
 
@@ -32,10 +42,23 @@ class UnpricedWork:
     changed_fields: tuple[str, ...]
 
 
+@dataclass(slots=True)
+class _PriceRequest:
+    work: UnpricedWork
+    state: GenerationState
+    rows: list[Row]
+    """For the model and for each fallback."""
+    own_row: Row
+    """With placeholders for the parents' results, so that it has only what the user can correct."""
+    expected_files: Mapping[str, ExpectedResult] = frozendict()
+    is_unbounded: bool = False
+
+
 class ChunkQuoter:
     def __init__(
         self,
         spec: PipelineSpec,
+        capabilities: ProviderCapabilities,
         pricer: Pricer,
         models: Mapping[str, Model | ValidationIssue],
         allowed_models: frozenset[str] | None,
@@ -43,6 +66,8 @@ class ChunkQuoter:
     ) -> None:
         """`models` is keyed by the names as typed and by the canonical ids."""
         self._spec = spec
+        self._vendor = get_vendor(capabilities.vendor)
+        self._validates_values = not capabilities.validates_inputs
         self._pricer = pricer
         self._models = models
         self._allowed_models = allowed_models
@@ -53,35 +78,40 @@ class ChunkQuoter:
         # Step by step, because the bound of a parent's duration may be a default that its price assumed.
         for step in dict.fromkeys(generation.step for generation in self._spec.generations):
             step_work = [each for each in work if self._spec.generations[each.index].step == step]
-            requests = [(each, *self._build_rows(each)) for each in step_work]
-            all_rows = [row for _, rows, _ in requests for row in rows]
+            requests = [request for each in step_work if (request := self._build_request(each))]
+            all_rows = [row for request in requests for row in request.rows]
             prices = iter(await self._pricer.price_rows(all_rows, on_progress))
-            for each, rows, is_unbounded in requests:
-                offers = [self._build_offer(rows[0], row, next(prices), is_unbounded) for row in rows]
-                if offers and None not in offers:
-                    each.states[each.index].planned.pending = _build_pending(each, list(filter(None, offers)))
+            for request in requests:
+                offers = [self._build_offer(request, row, next(prices)) for row in request.rows]
+                if None not in offers:
+                    request.state.planned.pending = _build_pending(request.work, list(filter(None, offers)))
 
-    def _build_rows(self, work: UnpricedWork) -> tuple[list[Row], bool]:
-        """Return the row for the model and for each fallback, and whether their prices have no bound."""
+    def _build_request(self, work: UnpricedWork) -> _PriceRequest | None:
         state = work.states[work.index]
-        row, is_unbounded = state.row, False
+        row, planned = state.row, state.planned.row
         models = [self._resolve_model(row, name) for name in (row.model, *state.step.fallback_models)]
         if None in models:
-            return [], False
-        if not work.is_resolved:
-            parents = self._spec.generations[work.index].parents
+            return None
+        request = _PriceRequest(work, state, [row], row)
+        if planned.bindings:
             bounds = {
-                name: self._get_bound([work.states[i] for i in indexes]) for name, indexes in parents.items()
+                name: self._get_bound([work.states[i] for i in indexes])
+                for name, indexes in self._spec.generations[work.index].parents.items()
             }
             try:
-                row = bind_placeholders(state.planned.row, bounds)
+                request.own_row = bind_placeholders(self._vendor, planned, bounds)
             except BindingError as error:
                 self._add_issue(row, ValidationIssue(str(error)))
-                return [], False
-            is_unbounded = has_unbounded_input(state.planned.row, bounds)
-        if len(models) == 1:
-            return [row], is_unbounded
-        return [replace(row, model=model) for model in dict.fromkeys(filter(None, models))], is_unbounded
+                return None
+            request.expected_files = describe_placeholders(self._vendor, planned, bounds)
+            if not work.is_resolved:
+                request.rows = [request.own_row]
+                request.is_unbounded = has_unbounded_input(self._vendor, planned, bounds)
+        if len(models) > 1:
+            request.rows = [
+                replace(request.rows[0], model=model) for model in dict.fromkeys(filter(None, models))
+            ]
+        return request
 
     def _resolve_model(self, row: Row, name: str) -> str | None:
         model = self._models[name]
@@ -93,21 +123,54 @@ class ChunkQuoter:
         return None
 
     def _get_bound(self, candidates: Sequence[GenerationState]) -> ParentBound:
-        durations = list(map(_get_max_duration, candidates))
+        results = [self._list_expected_results(state) for state in candidates]
+        durations = list(map(_get_max_duration, candidates, results, strict=True))
         model = self._models[candidates[0].row.model]
-        kind = model.kind if isinstance(model, Model) else "image"
-        return ParentBound(kind, None if None in durations else max(filter(None, durations), default=None))
+        # The evaluator judges a stored result by its file, so only a result yet to come is predicted.
+        is_predicted = not any(state.is_usable for state in candidates)
+        return ParentBound(
+            model.kind if isinstance(model, Model) else "image",
+            None if None in durations else max(filter(None, durations), default=None),
+            _merge_results(list(itertools.chain(*results))) if is_predicted else ExpectedResult(),
+        )
 
-    def _build_offer(
-        self, primary: Row, row: Row, price: Price | ValidationIssue, is_unbounded: bool
-    ) -> Offer | None:
+    def _list_expected_results(self, state: GenerationState) -> list[ExpectedResult]:
+        if not (pending := state.planned.pending):
+            return [self._vendor.describe_result(state.row, None)]
+        return [
+            self._vendor.describe_result(
+                replace(
+                    state.row,
+                    model=offer.model,
+                    input=apply_assumed_inputs(state.row.input, offer.price.assumed),
+                ),
+                offer.kind,
+            )
+            for offer in pending.offers
+        ]
+
+    def _find_limit_issue(self, request: _PriceRequest, model: str) -> ValidationIssue | None:
+        row, state = request.own_row, request.state
+        return find_own_issue(
+            self._vendor,
+            state.step,
+            state.planned.row,
+            row if row.model == model else replace(row, model=model),
+            request.expected_files,
+            validates_values=self._validates_values,
+        )
+
+    def _build_offer(self, request: _PriceRequest, row: Row, price: Price | ValidationIssue) -> Offer | None:
+        primary = request.rows[0]
         model, primary_model = self._models[row.model], self._models[primary.model]
         assert isinstance(model, Model)
         assert isinstance(primary_model, Model)
         if model.kind != primary_model.kind:
             price = ValidationIssue(f"It makes {model.kind}, and {primary.model} makes {primary_model.kind}.")
+        elif isinstance(price, Price):
+            price = self._find_limit_issue(request, row.model) or price
         if isinstance(price, Price):
-            if is_unbounded and not price.is_user_defined:
+            if request.is_unbounded and not price.is_user_defined:
                 price = replace(_UNBOUNDED_PRICE, assumed=price.assumed)
             return Offer(model.id, model.kind, price)
         prefix = "" if row is primary else f"For the fallback model {row.model}: "
@@ -118,17 +181,33 @@ class ChunkQuoter:
         self._issues.add(ValidationIssue(issue.message, row.line or None, row.id, column or issue.column))
 
 
-def _get_max_duration(state: GenerationState) -> float | None:
+def _get_max_duration(state: GenerationState, results: Sequence[ExpectedResult]) -> float | None:
     """Return the longest that a parent's result can be, or 0 if it will have none."""
-    if pending := state.planned.pending:
-        bounds = [
-            get_duration_bound(apply_assumed_inputs(state.row.input, offer.price.assumed))
-            for offer in pending.offers
-        ]
-        return None if None in bounds else max(filter(None, bounds))
-    if state.is_usable and state.attempts[0].files:
-        return state.attempts[0].files[0].duration_seconds
-    return get_duration_bound(state.row.input) if state.is_unfinished else 0
+    if not state.planned.pending:
+        if state.is_usable and state.attempts[0].files:
+            return state.attempts[0].files[0].duration_seconds
+        if not state.is_unfinished:
+            return 0
+    bounds = list(map(get_duration_bound, results))
+    return None if None in bounds else max(filter(None, bounds))
+
+
+def _merge_results(results: Sequence[ExpectedResult]) -> ExpectedResult:
+    """Keep what all `results` agree on, and what no source can change."""
+
+    def get_common_value[T](values: Iterable[T]) -> T | None:
+        first, *others = set(values)
+        return None if others else first
+
+    keeps_source = any(result.is_edit or (result.has_source and result.kind == "video") for result in results)
+    return ExpectedResult(
+        aspect_ratio=None if keeps_source else get_common_value(result.aspect_ratio for result in results),
+        duration_seconds=get_common_value(
+            None if result.may_be_longer else result.duration_seconds for result in results
+        ),
+        extension=get_common_value(result.extension for result in results),
+        is_transparent=all(result.is_transparent for result in results),
+    )
 
 
 def _build_pending(work: UnpricedWork, offers: Sequence[Offer]) -> PendingWork:

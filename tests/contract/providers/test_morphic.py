@@ -13,8 +13,7 @@ from evolink_flows.core.errors import AuthenticationError, CannotSubmitError, In
 from evolink_flows.core.price import Price
 from evolink_flows.core.row import Reference, Row
 from evolink_flows.core.validation import ValidationIssue
-from evolink_flows.manifest.inputs import INPUTS
-from evolink_flows.providers import Connection
+from evolink_flows.providers import Connection, get_vendor
 from evolink_flows.providers.morphic import MorphicClient, Names, ToolError, connect
 from evolink_flows.providers.protocol import (
     Accepted,
@@ -390,7 +389,11 @@ async def test_unsupported_input_is_a_validation_issue(invalid_row, column):
 
 async def test_every_evolink_input_is_translated_or_rejected():
     provider = create_mock_provider()
-    inputs = {name.partition(".")[0] for name in INPUTS["evolink"]}
+    inputs = {
+        name.partition(".")[0]
+        for name in get_vendor("evolink").input_types
+        if get_vendor("evolink").get_stable_type(name)
+    }
     passed = {
         name
         for name in inputs

@@ -7,10 +7,11 @@ from openpyxl.cell import Cell
 from PIL import Image
 
 from evolink_flows.manifest import ManifestOptions, load_manifest
+from evolink_flows.providers import get_vendor
 
 
 def load_source(source, vendor="evolink", **options):
-    return load_manifest(source, ManifestOptions(**options), vendor=vendor)
+    return load_manifest(source, ManifestOptions(**options), vendor=get_vendor(vendor))
 
 
 def load_rows(source, vendor="evolink", **options):

@@ -8,13 +8,19 @@ from evolink_flows.core.errors import InputError
 from evolink_flows.core.row import Reference
 from evolink_flows.manifest import ManifestOptions
 from evolink_flows.pipeline import ParentResult, StepOptions, load_job_input
+from evolink_flows.providers import get_vendor
 
 ROWS = ({"id": "mug", "name": "a mug"},)
 
 
 def load_job(pipeline=None, rows=ROWS, manifest_options=None, vendor="evolink", **options):
     return load_job_input(
-        rows, pipeline, manifest_options or ManifestOptions(), StepOptions(**options), vendor=vendor, aws=None
+        rows,
+        pipeline,
+        manifest_options or ManifestOptions(),
+        StepOptions(**options),
+        vendor=get_vendor(vendor),
+        aws=None,
     )
 
 

@@ -7,10 +7,10 @@ from evolink_flows.pipeline import (
     ParentBound,
     bind_parents,
     bind_placeholders,
-    expiry,
     find_expired_id,
     has_unbounded_input,
 )
+from evolink_flows.providers import get_vendor
 from tests.unit.manifest.helpers import make_mp4, make_png
 from tests.unit.pipeline.helpers import (
     ROWS,
@@ -23,13 +23,14 @@ from tests.unit.pipeline.helpers import (
     write_file,
 )
 
+EVOLINK = get_vendor("evolink")
 IMAGE = build_reference(make_png(), "image/png", "s3://bucket/media/a.png")
 VIDEO = build_reference(make_mp4(4), "video/mp4", "s3://bucket/media/a.mp4")
 AUDIO = build_reference(b"audio", "audio/mpeg", "s3://bucket/media/a.mp3")
 
 
-def load_child(inputs, rows=ROWS):
-    steps = {"a": {"model": "m", "input": {"prompt": "x"}}, "b": {"model": "m", "input": inputs}}
+def load_child(inputs, rows=ROWS, model="m"):
+    steps = {"a": {"model": "m", "input": {"prompt": "x"}}, "b": {"model": model, "input": inputs}}
     row = list_generations(load_job({"steps": steps}, rows))[1]
     return msgspec.json.decode(msgspec.json.encode(row), type=Row)  # as a plan stores it
 
@@ -40,20 +41,20 @@ def test_bound_row_equals_the_plain_row_that_names_the_same_file(tmp_path, templ
     write_file(tmp_path, "intro.mp4", make_mp4(1.5))
     child = load_child({"video_urls": template}, write_file(tmp_path, "t.csv", "intro\nintro.mp4\n"))
     original = msgspec.json.encode(child)
-    bound = bind_parents(child, {"a": build_result(VIDEO, seconds=4.0)})
+    bound = bind_parents(EVOLINK, child, {"a": build_result(VIDEO, seconds=4.0)})
     plain = load_plain_row(tmp_path, model="m", video_urls="parent.mp4|intro.mp4")
     assert compute_row_hash("evolink", bound) == compute_row_hash("evolink", plain)
     assert bound.media_seconds == plain.media_seconds == 5.5
     assert (bound.bindings, bound.reference_seconds) == ((), None)
     assert msgspec.json.encode(child) == original
-    assert bind_placeholders(child, {"a": ParentBound("video", 6.0)}).media_seconds == 7.5
-    assert bind_placeholders(child, {"a": ParentBound("video", None)}).media_seconds is None
+    assert bind_placeholders(EVOLINK, child, {"a": ParentBound("video", 6.0)}).media_seconds == 7.5
+    assert bind_placeholders(EVOLINK, child, {"a": ParentBound("video", None)}).media_seconds is None
 
 
 def test_cell_is_never_evaluated():
     cell = "{steps.a.task_id} {name} {{x}}"
     child = load_child({"prompt": "{name} after {steps.a.task_id}", "title": "{name}"}, [{"name": cell}])
-    assert bind_parents(child, {"a": build_result()}).input == {
+    assert bind_parents(EVOLINK, child, {"a": build_result()}).input == {
         "prompt": f"{cell} after task-1",
         "title": cell,
     }
@@ -80,7 +81,7 @@ def test_ids_outputs_and_durations_are_typed_by_their_input():
         }
     )
     outputs = [{"result_id": "r1", "seed": "12"}, {"result_id": 2, "element_id": "e1"}]
-    bound = bind_parents(child, {"a": build_result(AUDIO, IMAGE, outputs=outputs, seconds=4.2)})
+    bound = bind_parents(EVOLINK, child, {"a": build_result(AUDIO, IMAGE, outputs=outputs, seconds=4.2)})
     assert bound.input == {
         "duration": 5,
         "seed": 12,
@@ -93,7 +94,7 @@ def test_ids_outputs_and_durations_are_typed_by_their_input():
     }
     assert (bound.media_seconds, bound.files) == (4.2, [IMAGE])
 
-    priced = bind_placeholders(child, {"a": ParentBound("audio", 9.5)})
+    priced = bind_placeholders(EVOLINK, child, {"a": ParentBound("audio", 9.5)})
     assert (priced.input["duration"], priced.input["seed"], priced.media_seconds) == (10, 1, 9.5)
     assert priced.input["image_start"] == "https://parent.invalid/a/1.png"
     assert (priced.bindings, priced.references) == ((), None)
@@ -101,9 +102,9 @@ def test_ids_outputs_and_durations_are_typed_by_their_input():
 
 def test_later_file_has_its_own_duration():
     child = load_child({"audio_url": "{steps.a.files[1]}"})
-    assert bind_parents(child, {"a": build_result(AUDIO, AUDIO, seconds=3)}).media_seconds is None
+    assert bind_parents(EVOLINK, child, {"a": build_result(AUDIO, AUDIO, seconds=3)}).media_seconds is None
     parent = build_result(AUDIO, AUDIO, seconds=3, file_durations=(3, 8))
-    assert bind_parents(child, {"a": parent}).media_seconds == 8
+    assert bind_parents(EVOLINK, child, {"a": parent}).media_seconds == 8
 
 
 @pytest.mark.parametrize(
@@ -116,7 +117,7 @@ def test_later_file_has_its_own_duration():
     ],
 )
 def test_invented_quantity_is_reported(inputs, bound, expected):
-    assert has_unbounded_input(load_child(inputs), {"a": ParentBound("audio", bound)}) is expected
+    assert has_unbounded_input(EVOLINK, load_child(inputs), {"a": ParentBound("audio", bound)}) is expected
 
 
 @pytest.mark.parametrize(
@@ -133,7 +134,9 @@ def test_invented_quantity_is_reported(inputs, bound, expected):
 )
 def test_missing_parent_value_raises(inputs, expected):
     with pytest.raises(BindingError, match=expected):
-        bind_parents(load_child(inputs), {"a": build_result(VIDEO, task_id=None, outputs=[{"title": "x"}])})
+        bind_parents(
+            EVOLINK, load_child(inputs), {"a": build_result(VIDEO, task_id=None, outputs=[{"title": "x"}])}
+        )
 
 
 @pytest.mark.parametrize(
@@ -142,15 +145,27 @@ def test_missing_parent_value_raises(inputs, expected):
 def test_expired_draft_is_explained(expires_at):
     child = load_child({"source_task_id": "{steps.a.task_id}"})
     parents = {"a": build_result(outputs=[{"draft_expires_at": expires_at}])}
-    assert find_expired_id(child, parents, 1_800_000_000 - 61) is None
-    assert "valid only until 2027-01-15 08:00 UTC" in find_expired_id(child, parents, 1_800_000_000 - 60)
-    assert find_expired_id(load_child({"video_url": "{steps.a.file}"}), parents, 2e9) is None
+    assert find_expired_id(EVOLINK, child, parents, 1_800_000_000 - 61) is None
+    assert "valid only until 2027-01-15 08:00 UTC" in find_expired_id(
+        EVOLINK, child, parents, 1_800_000_000 - 60
+    )
+    assert find_expired_id(EVOLINK, load_child({"video_url": "{steps.a.file}"}), parents, 2e9) is None
 
 
-def test_id_without_a_stated_expiry_follows_the_lifetime_table(monkeypatch):
-    child = load_child({"source_task_id": "{steps.a.task_id}"})
-    parents = {"a": build_result(outputs=[{"draft_expires_at": "soon"}])}
-    assert find_expired_id(child, parents, 2e9) is None
-    monkeypatch.setitem(expiry.ID_LIFETIMES, "source_task_id", expiry.IdLifetime(ttl_seconds=500))
-    assert find_expired_id(child, parents, 1_400) is None
-    assert "valid only until" in find_expired_id(child, parents, 1_500)
+@pytest.mark.parametrize(
+    ("model", "inputs", "hours"),
+    [
+        ("seedance-2.5-draft-to-video", {"source_task_id": "{steps.a.task_id}"}, 24),
+        ("kling-v4.5-preview-draft-to-video", {"source_task_id": "{steps.a.task_id}"}, 168),
+        ("qwen-audio-3.1-tts-flash", {"voice": "{steps.a.outputs.id}"}, 6),
+        ("suno-v6", {"persona_id": "{steps.a.outputs.id}"}, 168),
+        ("suno-persona", {"model_params": {"source_task_id": "{steps.a.task_id}"}}, 168),
+    ],
+)
+def test_id_without_a_stated_expiry_has_its_documented_lifetime(model, inputs, hours):
+    child = load_child(inputs, model=model)
+    parents = {"a": build_result(outputs=[{"draft_expires_at": "soon", "id": "x"}], generation_id="mug/a")}
+    expires_at = parents["a"].submitted_at + hours * 3600
+    assert find_expired_id(EVOLINK, child, parents, expires_at - 61) is None
+    assert "Redo 'mug/a'" in find_expired_id(EVOLINK, child, parents, expires_at - 60)
+    assert find_expired_id(EVOLINK, load_child(inputs, model="newer-model"), parents, 2e9) is None

@@ -1,5 +1,4 @@
 import json
-import typing
 from pathlib import Path
 
 import jsonschema
@@ -169,9 +168,9 @@ def test_published_schema_is_current():
     assert json.loads((ROOT / "docs/pipeline.schema.json").read_text()) == build_json_schema()
 
 
-def test_skip_checks_lists_the_built_in_checks():
-    (literal,) = typing.get_args(Step.model_fields["skip_checks"].annotation)
-    assert typing.get_args(literal) == BUILT_IN_CHECKS
+def test_skip_checks_takes_the_built_in_checks_and_inputs():
+    names = [*BUILT_IN_CHECKS, "input.model_params.speed"]
+    assert Step(skip_checks=names).skip_checks == names
 
 
 @pytest.mark.parametrize(

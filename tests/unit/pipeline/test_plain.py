@@ -6,6 +6,7 @@ from evolink_flows.core.result import DEFAULT_STEP_NAME
 from evolink_flows.core.row import compute_row_hash
 from evolink_flows.manifest import ManifestOptions, load_manifest
 from evolink_flows.pipeline import parse_matrix
+from evolink_flows.providers import get_vendor
 from tests.unit.manifest.helpers import make_mp4
 from tests.unit.pipeline.helpers import (
     get_error,
@@ -22,7 +23,9 @@ ROWS = ({"id": "kite", "model": "m", "prompt": "A {kite}", "meta.owner": "Kim"},
 @pytest.mark.parametrize("options", [{}, {"max_attempts": 2, "fallback_models": ["spare"]}])
 def test_rows_pass_through_unchanged(options):
     job = load_job(rows=ROWS, **options)
-    assert list_generations(job) == list(load_manifest(ROWS, ManifestOptions(), vendor="evolink").rows)
+    assert list_generations(job) == list(
+        load_manifest(ROWS, ManifestOptions(), vendor=get_vendor("evolink")).rows
+    )
     fallbacks = tuple(options.get("fallback_models", ()))
     step = StepSpec(DEFAULT_STEP_NAME, max_attempts=options.get("max_attempts", 1), fallback_models=fallbacks)
     assert job.spec == PipelineSpec({DEFAULT_STEP_NAME: step}, (GenerationSpec(DEFAULT_STEP_NAME),))
@@ -83,7 +86,7 @@ def test_conflicting_cell_is_an_issue(cells, options, column):
             "`matrix` style: A value can have a placeholder only in a `pipeline`",
         ),
         ({"matrix": {"seed": [1]}, "candidates": 2}, "`matrix` seed: With a fixed seed"),
-        ({"skip_checks": ["blnk"]}, "`skip_checks`: It must be 'decode', 'blank'"),
+        ({"skip_checks": ["blnk"]}, "`skip_checks`: It must be 'decode', "),
         ({"checks": ["is_sharp"]}, "`checks`: Write module:function"),
     ],
 )

@@ -10,7 +10,7 @@ import pytest
 
 from evolink_flows.engine.queries.results import iter_results
 from evolink_flows.report.results import build_result_line
-from tests.compatibility.archives import restore_scenario
+from tests.compatibility.archives import list_new_tasks, restore_scenario, select_released_keys
 from tests.support.jobs import REJECT, read_costs
 
 SCENARIOS = ["finished", "half_done", "redos", "unknown", "signed_urls", "waiting_approval"]
@@ -32,19 +32,8 @@ def list_quoted_ids(simulation):
     ]
 
 
-def select_released_keys(actual, expected):
-    """Return `actual` without the keys, at any depth, that later releases added."""
-    if isinstance(actual, dict) and isinstance(expected, dict):
-        return {key: select_released_keys(actual[key], expected[key]) for key in expected if key in actual}
-    if isinstance(actual, list) and isinstance(expected, list) and len(actual) == len(expected):
-        return list(map(select_released_keys, actual, expected, strict=True))
-    return actual
-
-
 def list_bought_prompts(simulation, expected):
-    """Return the prompts of the tasks that the sandbox launched after the scenario was restored."""
-    restored_count = sum(len(submission["tasks"]) for submission in expected["submissions"])
-    return sorted(task.input["prompt"] for task in simulation.books.tasks[restored_count:])
+    return sorted(task.input["prompt"] for task in list_new_tasks(simulation, expected))
 
 
 def assert_continuation(simulation, expected, command):

@@ -1,16 +1,23 @@
-"""Programs that follow the documentation of release 0.1.0 must keep working."""
+"""Programs that follow the documentation of release 0.1.0 or 0.2.0 must keep working."""
 
 import inspect
 import pkgutil
+from annotationlib import Format
 
 import pytest
 
+import evolink_flows
+from tests.compatibility.archives import write_files
 from tests.simulation.simulation import Simulation
 from tests.support.jobs import make_image_rows
 
 SHARED_PARAMETERS = "max_failed timeout provider credentials aws_block dask"
+PIPELINE_PARAMETERS = "pipeline matrix candidates max_attempts fallback_models checks skip_checks"
 GENERATE_PARAMETERS = f"""model defaults prompt keep max_cost_usd yes auto_approve_usd monthly_allowance_usd
-    approval_hours pilot max_in_flight prices presign notify {SHARED_PARAMETERS}"""
+    approval_hours pilot max_in_flight prices presign notify export_to export_name skip_empty
+    {PIPELINE_PARAMETERS} {SHARED_PARAMETERS}"""
+EXPORT_PARAMETERS = "name step accepted format iptc delete"
+MCP_CLIENT = "providers.evolink_mcp.EvoLinkMcpClient"
 # By callable: its leading positional parameters, and its keyword parameters.
 SIGNATURES = {
     "bulk_generate": ("manifest destination", GENERATE_PARAMETERS),
@@ -19,30 +26,68 @@ SIGNATURES = {
     "acollect_results": ("destination", SHARED_PARAMETERS),
     "open_job": ("destination options", "provider credentials aws_block notify dask"),
     "Options": (
-        "",
-        "manifest max_cost yes auto_approve monthly_allowance approval_hours pilot "
-        "max_in_flight max_failed timeout prices presign",
+        "manifest",
+        "max_cost yes auto_approve monthly_allowance approval_hours pilot "
+        f"max_in_flight max_failed timeout prices presign {PIPELINE_PARAMETERS}",
     ),
-    "ManifestOptions": ("", "model defaults prompt keep"),
+    "ManifestOptions": ("", "model defaults prompt keep skip_empty"),
     "estimate": ("job manifest", ""),
     "request_approval": ("job plan", ""),
     "generate": ("batch", ""),
     "poll": ("batch", ""),
     "download": ("batch", ""),
     "final_state": ("summary", ""),
-    "sandbox.Sandbox": ("options faults", ""),
+    "plan": ("manifest options", "to provider aws observer"),
+    "status": ("destination", "all watch max_failed aws observer"),
+    "collect": ("destination", "max_failed timeout provider aws observer"),
+    "review": ("destination", "accept reject clear file reviewer aws observer"),
+    "redo": ("destination ids", "file status undo aws observer"),
+    "resolve": ("destination id", "task_id provider aws observer"),
+    "view": ("destination", "port on_ready aws observer"),
+    "serve_review": ("destination", "port aws observer"),
+    "costs": ("destination another_destination", "by since until compare_models aws observer"),
+    "read_results": ("destination", "aws"),
+    "export": ("destination to", f"{EXPORT_PARAMETERS} aws"),
+    "export_task": ("destination to", f"{EXPORT_PARAMETERS} aws_block"),
+    "verify": ("destination", "repair timeout aws"),
+    "trace": ("destination file", "aws"),
+    "AwsSettings": ("", "profile_name region_name endpoint_url"),
+    "storage.AwsSettings": ("", "profile_name region_name endpoint_url"),
+    "checks.CheckResult": ("passed", "score reason"),
+    "pipeline.Pipeline": ("", "id steps"),
+    "pipeline.Step": (
+        "",
+        "model input matrix candidates select max_attempts fallback_models checks skip_checks",
+    ),
+    "sandbox.Sandbox": ("options faults", "now seed"),
+    "sandbox.Sandbox.handle": ("self request", ""),
+    "sandbox.Sandbox.sign_in": ("self", ""),
+    "sandbox.Sandbox.end_sessions": ("self", ""),
+    "sandbox.Request": ("method url headers body", ""),
     "sandbox.Options": ("", "balance_usd"),
     "sandbox.Faults": ("", "hang_up_after_billing"),
     "sandbox.serve": ("sandbox", ""),
-    "providers.evolink_mcp.EvoLinkMcpClient": ("", ""),
-    "providers.evolink_mcp.EvoLinkMcpClient.estimate_cost": ("self model", "input"),
-    "providers.evolink_mcp.EvoLinkMcpClient.generate_image": (
+    MCP_CLIENT: ("", ""),
+    f"{MCP_CLIENT}.estimate_cost": ("self model", "input"),
+    f"{MCP_CLIENT}.generate_image": (
         "self model",
         "input pricing_quote client_request_id",
     ),
-    "providers.evolink_mcp.EvoLinkMcpClient.get_task": ("self task_id", ""),
+    f"{MCP_CLIENT}.get_task": ("self task_id", ""),
+    f"{MCP_CLIENT}.call": ("self name arguments", ""),
     "providers.morphic.MorphicClient": ("", ""),
     "providers.morphic.MorphicClient.call": ("self tool input", "idempotency_key metadata webhook_id"),
+}
+# By class: its attributes and methods.
+MEMBERS = {
+    "Summary": "ok counts spent steps reasons at_risk next_deadline stopped as_json",
+    "StatusReport": "ok counts spent steps live_run unknown_outcomes iter_rows as_json",
+    "QuoteReport": "generation_count total iter_rows as_json",
+    "CostReport": "spent to_records iter_records iter_charges list_model_records as_json",
+    "JobObserver": "log_message report_progress",
+    "checks.Generation": "id row_id step model input meta matrix candidate",
+    MCP_CLIENT: """search_models recommend_models search_docs get_model get_pricing_rules check_balance
+        get_task_usage generate_video generate_audio list_tasks upload_file prepare_upload get_upload""",
 }
 
 
@@ -54,7 +99,18 @@ def resolve_name(name):
 def test_callable_accepts_released_arguments(name):
     target, (positional, keywords) = resolve_name(name), map(str.split, SIGNATURES[name])
     signature = inspect.signature(getattr(target, "fn", target))
-    assert signature.bind(*positional, **dict.fromkeys(keywords)) is not None
+    signature.bind(*positional, **dict.fromkeys(keywords))
+    if not name.startswith(MCP_CLIENT):  # Its methods pass any keyword to the server.
+        assert set(keywords) <= signature.parameters.keys()
+
+
+@pytest.mark.parametrize("name", MEMBERS)
+def test_class_keeps_released_members(name):
+    target = resolve_name(name)
+    fields = (
+        field for base in target.__mro__ for field in inspect.get_annotations(base, format=Format.STRING)
+    )
+    assert set(MEMBERS[name].split()) - {*dir(target), *fields} == set()
 
 
 @pytest.mark.parametrize(
@@ -69,6 +125,11 @@ def test_callable_accepts_released_arguments(name):
             for module in ("", "blocks.")
             for name in ("EvoLink", "EvoLinkMcp", "Morphic")
         ),
+        *(
+            (f"providers.evolink_mcp.{name}Error", "builtins.Exception")
+            for name in ("Tool", "NotRun", "ReplyLost", "errors.SignIn")
+        ),
+        ("StatusReport", "evolink_flows.Summary"),
         ("providers.morphic.ToolError", "builtins.Exception"),
     ],
 )
@@ -92,3 +153,34 @@ def test_summary_keeps_released_attributes():
     )
     assert reason.message
     assert summary.as_json().items() >= {"counts": summary.counts, "spent_uc": 2600, "stopped": None}.items()
+
+
+def test_reports_keep_released_attributes(tmp_path):
+    simulation, destination = Simulation(), tmp_path / "destination"
+    simulation.run(make_image_rows(2))
+    write_files(destination, simulation.objects)
+    results = evolink_flows.read_results(destination)
+    file = destination / next(iter(results))["file"]
+    trace = evolink_flows.trace(destination, file)
+    reports = [
+        (results, "to_arrow to_pandas to_polars"),
+        (trace, "match generations"),
+        (trace.generations[0], "prompt model references approver cost checks verdict parents"),
+        (
+            evolink_flows.export(destination, tmp_path / "target"),
+            "is_complete copied_count unchanged_count unselected_count stale deleted conflicts missing",
+        ),
+        (evolink_flows.review(destination, reject="r1"), "accepted rejected cleared superseded"),
+        (
+            evolink_flows.redo(destination, "r1"),
+            "marked already_due already_replaced may_pay_twice fixed_seed",
+        ),
+        (evolink_flows.redo(destination, undo=True), "restored not_pending"),
+    ]
+    file.unlink()
+    verification = evolink_flows.verify(destination)
+    reports += [
+        (verification, "is_intact file_count differences repaired"),
+        (verification.differences[0], "path id attempt_id kind"),
+    ]
+    assert [name for report, names in reports for name in names.split() if not hasattr(report, name)] == []

@@ -1,4 +1,4 @@
-"""Run the code of release 0.1.0 in a subprocess, against a destination that this release also uses."""
+"""Run the code of an earlier release in a subprocess, against a destination that this release also uses."""
 
 import io
 import json
@@ -17,19 +17,34 @@ from tests.integration.engine.test_end_to_end import run_rows
 from tests.simulation.helpers import assert_files_match_books, list_prompts
 from tests.support.jobs import make_image_rows, read_results
 
-RELEASE_COMMIT = "d820bbe"
-# It uses the release's engine without Prefect, and prints one line for each JSON list of rows on its input.
+RELEASE_COMMITS = {"0.1.0": "d820bbe", "0.2.0": "aa29be0"}
+RELEASES_WITH_EARLIER_FORMAT = ["0.1.0"]
+# Each defines `run_rows`, which uses the release's engine without Prefect.
+RUN_FUNCTIONS = {
+    "0.1.0": """
+from tests.support.operator import Operator, work
+
+def run_rows(store, provider, run, rows, options):
+    return work(store, provider, Operator(), run, time.time, rows, options)
+""",
+    "0.2.0": """
+from tests.support.jobs import RecordingObserver, build_environment, run_job
+
+def run_rows(store, provider, run, rows, options):
+    return run_job(store, provider, build_environment(RecordingObserver(), run, time.time), rows, options)
+""",
+}
+# It prints one line for each JSON list of rows on its input.
 WORKER_SCRIPT = """
 import asyncio, json, sys, time, uuid
 from evolink_flows.core.errors import EvolinkFlowsError
 from evolink_flows.providers import Connection
 from evolink_flows.storage import open_store
-from tests.support.operator import Operator, work
 
 for line in sys.stdin:
-    arguments = Operator(), str(uuid.uuid4()), time.time, json.loads(line), {"yes": True, "max_in_flight": 2}
+    arguments = str(uuid.uuid4()), json.loads(line), {"yes": True, "max_in_flight": 2}
     try:
-        summary = asyncio.run(work(open_store(sys.argv[1]), Connection("evolink").open(time.time), *arguments))
+        summary = asyncio.run(run_rows(open_store(sys.argv[1]), Connection("evolink").open(time.time), *arguments))
         print(json.dumps([summary.exit_status, summary.stopped]), flush=True)
     except EvolinkFlowsError as error:
         print(json.dumps([2, str(error)]), flush=True)
@@ -37,14 +52,15 @@ for line in sys.stdin:
 
 
 @pytest.fixture(scope="module")
-def release_directory(tmp_path_factory):
-    command = ["git", "archive", RELEASE_COMMIT, "evolink_flows", "tests/__init__.py", "tests/support"]
+def release_directory(release, tmp_path_factory):
+    commit = RELEASE_COMMITS[release]
+    command = ["git", "archive", commit, "evolink_flows", "tests/__init__.py", "tests/support"]
     try:
         archive = subprocess.run(
             command, cwd=Path(__file__).parents[2], capture_output=True, check=True
         ).stdout
     except OSError, subprocess.CalledProcessError:
-        pytest.skip(f"Commit {RELEASE_COMMIT} is not in this checkout.")
+        pytest.skip(f"Commit {commit} is not in this checkout.")
     directory = tmp_path_factory.mktemp("release")
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(directory, filter="data")
@@ -52,9 +68,9 @@ def release_directory(tmp_path_factory):
 
 
 @pytest.fixture
-def worker(release_directory, service, tmp_path):
+def worker(release, release_directory, service, tmp_path):
     with subprocess.Popen(
-        [sys.executable, "-c", WORKER_SCRIPT, str(tmp_path)],
+        [sys.executable, "-c", RUN_FUNCTIONS[release] + WORKER_SCRIPT, str(tmp_path)],
         cwd=release_directory,
         env=os.environ | {"PYTHONPATH": str(release_directory)},
         stdin=subprocess.PIPE,
@@ -73,6 +89,17 @@ def read_outcome(worker):
     return json.loads(worker.stdout.readline())
 
 
+@pytest.mark.parametrize("release", RELEASE_COMMITS, scope="module")
+def test_rows_that_a_released_worker_stored_are_not_bought_again(worker, service, tmp_path):
+    store = open_store(str(tmp_path))
+    start_run(worker, make_image_rows(2))
+    assert read_outcome(worker) == [0, None]
+    assert run_rows(store, make_image_rows(3)).counts == {"stored": 3}
+    assert list_prompts(service.books) == [row["prompt"] for row in make_image_rows(3)]
+    assert_files_match_books(read_results(store), store.read, service.books)
+
+
+@pytest.mark.parametrize("release", RELEASES_WITH_EARLIER_FORMAT, scope="module")
 def test_released_worker_refuses_migrated_destination(worker, service, tmp_path):
     store = open_store(str(tmp_path))
     start_run(worker, make_image_rows(2))
@@ -86,6 +113,7 @@ def test_released_worker_refuses_migrated_destination(worker, service, tmp_path)
 
 
 @pytest.mark.skipif(os.name != "posix", reason="It suspends a process with SIGSTOP.")
+@pytest.mark.parametrize("release", RELEASES_WITH_EARLIER_FORMAT, scope="module")
 def test_released_run_submits_nothing_after_migration(worker, service, tmp_path, monkeypatch):
     store, rows, handle = open_store(str(tmp_path)), make_image_rows(8), service.handle
 

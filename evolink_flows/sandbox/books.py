@@ -6,6 +6,7 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from typing import Literal
 
 from .messages import Json
 from .samples import DEFAULT_DIMENSIONS, Dimensions, Sample
@@ -46,7 +47,7 @@ class Result:
     path: str
     sample: Sample
     expires_at: float
-    is_cover: bool = False
+    role: Literal["media", "cover", "subtitles"] = "media"
 
     @property
     def seconds(self) -> float:
@@ -97,6 +98,7 @@ class Task:
     """Results that are not files, such as `persona_id`."""
     metadata: Json | None = None
     """The `metadata` of a Morphic request."""
+    draft_expires_at: float | None = None
     urls_reported_at: float | None = None
     charge_reported_at: float | None = None
     refunded_at: float | None = None

@@ -47,6 +47,8 @@ class Options:
     """Calls allowed to each MCP pricing tool; 0 for no limit."""
     mcp_batch_deadline_seconds: float = 25
     """No item of an MCP batch starts later than this. Ten run concurrently, each taking the submit latency."""
+    mcp_batch_records: bool = True
+    """Otherwise simulate an older MCP server, with no new_batch, resume_batch or api_task."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -124,6 +126,8 @@ class Faults:
     """A model whose pricing rule uses an unknown operator."""
     out_of_balance_after: int | None = None
     """Respond 402 once the total task count reaches this value. A top-up clears it."""
+    wallet_cooldown: int = 0
+    """Respond 429 wallet_cooldown to this many EvoLink submissions."""
     rate_limit_seconds: float = 0.0
     """Respond 429 with Retry-After to all submissions, for one period of this length."""
     rate_limit_after: int = 0
@@ -234,6 +238,10 @@ class Faults:
     """The next MCP batch reaches its deadline after this many items."""
     mcp_batch_unknown_items: int = 0
     """Launch and bill this many items of MCP batches, but report their outcome as unknown."""
+    mcp_restart: int = 0
+    """Restart the MCP server before this many paid calls. It loses its batch records."""
+    mcp_restart_rate: float = 0.0
+    """Probability of such a restart."""
     morphic_partial_launch: int = 0
     """Start one variation too few in this many Morphic calls that ask for several."""
     morphic_in_progress: int = 0

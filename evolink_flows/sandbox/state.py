@@ -158,10 +158,10 @@ class SandboxState:
                 task, seconds, self.options, self.faults, is_upscale=is_upscale
             )
             for _ in range(max(file_count - self.faults.missing_files, 1)):
-                self._add_result(task, sample, variant)
+                self.add_result(task, sample, variant)
                 if has_covers:
                     cover = Sample("image", sample.prompt, label=task.id, size=sample.size)
-                    self._add_result(task, cover, variant).is_cover = True
+                    self.add_result(task, cover, variant).role = "cover"
         if vendor == "evolink" and task.error_code is None:
             self._schedule_billing(task)
         self.books.add_task(task)
@@ -173,7 +173,7 @@ class SandboxState:
         if self.should_inject_fault("late_refund"):
             task.refunded_at = (task.charge_reported_at or task.finishes_at) + self.faults.late_refund_seconds
 
-    def _add_result(self, task: Task, sample: Sample, variant: int) -> Result:
+    def add_result(self, task: Task, sample: Sample, variant: int = 0) -> Result:
         name, index = self.generate_token(22), variant + len(task.results)
         if sample.label:  # A placeholder has none, so that its bytes never vary.
             sample = replace(sample, variant=sample.variant + index, label=f"{sample.label}/{index}")

@@ -24,7 +24,7 @@ def assert_paid_once(scenario):
 def assert_replays_are_safe(scenario):
     simulation, sends_by_key = scenario.simulation, defaultdict(list)
     for send in simulation.books.sends:
-        sends_by_key[send.key].append(send)
+        sends_by_key[send.key.partition(".")[0]].append(send)
     for key, sends in sends_by_key.items():
         assert sends[-1].time - sends[0].time < DAY, f"{key} was sent after it had expired"
         assert simulation.provider == "evolink-mcp" or len({send.body_sha256 for send in sends}) == 1

@@ -26,7 +26,7 @@ FAULT_RATES = [
     *("error_before_launch_rate", "outcome_unknown_rate", "rate_limited_rate", "task_failure_rate"),
     *("poll_error_rate", "media_forbidden_rate", "media_cut_short_rate", "media_html_rate"),
     *("proxy_error_after_billing_rate", "media_truncated_rate", "late_charge_rate", "poll_html_401_rate"),
-    *("result_blank_rate", "result_placeholder_rate"),
+    *("result_blank_rate", "result_placeholder_rate", "mcp_restart_rate"),
 ]
 
 
@@ -72,6 +72,7 @@ class Scenario:
     def run_actions(self):
         simulation, random = self.simulation, self.random
         simulation.faults.reservation_factor = self.markup
+        simulation.sandbox.options.mcp_batch_records = random.random() < 0.8
         simulation.faults.errors_stick_to_key = self._do_errors_stick
         for name in random.sample(FAULT_RATES, random.randint(0, 5)):
             setattr(simulation.faults, name, random.choice([0.1, 0.3, 0.6]))
@@ -252,6 +253,7 @@ class Scenario:
     def _exhaust_balance(self):
         task_count = len(self.simulation.books.tasks)
         self.simulation.faults.out_of_balance_after = task_count + self.random.randint(0, 2)
+        self.simulation.faults.wallet_cooldown = self.random.randint(0, 1)
 
     def _truncate_batches(self):
         faults = self.simulation.faults

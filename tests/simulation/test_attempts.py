@@ -263,6 +263,9 @@ def test_further_attempt_does_not_use_the_refund_of_a_first_attempt(seed):
 def test_duplicate_task_is_counted_when_the_replaying_run_is_killed(provider):
     simulation = Simulation(provider=provider, min_seconds=100, max_seconds=120)
     simulation.faults.hang_up_after_billing = simulation.faults.ignore_idempotency = 1
+    simulation.faults.mcp_restart = (
+        -1
+    )  # Otherwise the MCP server's receipts keep the replay from the gateway.
     process = simulation.start(make_rows(simulation, 1))
     simulation.wait(50)
     process.kill()

@@ -64,6 +64,7 @@ def test_duplicate_task_from_replay_is_counted(provider, offset):
     simulation = Simulation(provider=provider)
     faults = simulation.faults
     faults.hang_up_after_billing, faults.ignore_idempotency, faults.clock_offset_seconds = 1, 1, offset
+    faults.mcp_restart = -1  # Otherwise the MCP server's receipts keep the replay from the gateway.
     summary = simulation.run(make_rows(simulation, 3))
     assert len(simulation.books.tasks) == 4
     reported_ids = {line["task_id"] for line in simulation.read_results().values()}
@@ -83,7 +84,12 @@ def test_own_tasks_are_never_reported_as_duplicates(provider):
 
 @pytest.mark.parametrize(
     ("provider", "fault"),
-    [("evolink", "late_charge"), ("evolink", "late_refund"), ("evolink-mcp", "late_charge")],
+    [
+        ("evolink", "late_charge"),
+        ("evolink", "late_refund"),
+        ("evolink-mcp", "late_charge"),
+        ("evolink-mcp", "late_refund"),
+    ],
 )
 @pytest.mark.parametrize("command", ["run", "collect"])
 def test_late_charge_or_refund_is_settled(provider, fault, command):
@@ -100,7 +106,7 @@ def test_late_charge_or_refund_is_settled(provider, fault, command):
 
 
 def test_refund_that_mcp_polls_omit_is_never_understated():
-    simulation = Simulation(provider="evolink-mcp")
+    simulation = Simulation(provider="evolink-mcp", mcp_batch_records=False)
     simulation.faults.late_refund = 1
     simulation.run(make_image_rows(2))
     simulation.wait(HOUR)

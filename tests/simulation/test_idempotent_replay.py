@@ -168,7 +168,7 @@ def test_mcp_batch_truncated_by_deadline_resumes_with_same_key():
     simulation = Simulation(provider="evolink-mcp", submit_latency_seconds=9)
     assert simulation.run(make_image_rows(51)).counts == {"stored": 51}
     assert len(simulation.books.tasks) == 51
-    assert (len({send.key for send in simulation.books.sends}), simulation.books.paid_calls) == (2, 3)
+    assert (len({send.key for send in simulation.books.sends}), simulation.books.paid_calls) == (2, 4)
 
 
 def test_rows_of_unresolved_batch_keep_idempotency_key():

@@ -160,7 +160,10 @@ class Sender:
         for attempt_id, outcome in zip(state.intent.attempt_ids, outcomes, strict=True):
             attempt = self._ledger.get_attempt(attempt_id)
             if isinstance(outcome, Accepted):
-                state.rejected_since = None if attempt.phase == "submitting" else state.rejected_since
+                if (
+                    attempt.phase == "submitting"
+                ):  # The limits on retries apply only while nothing progresses.
+                    state.rejected_since, state.replay_count = None, 0
                 self._record_acceptance(attempt, outcome)
             elif attempt.phase != "submitting":
                 continue
@@ -170,7 +173,7 @@ class Sender:
                 state.possibly_started.add(attempt.id)
                 state.unknown_error, unknown = outcome.error, outcome
                 state.is_replay_disabled |= not outcome.replayable
-            else:
+            elif retryable is None or retryable.retry_after is None:
                 retryable = outcome
         if unknown:
             return self._get_replay_delay(state, unknown)

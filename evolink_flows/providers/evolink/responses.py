@@ -1,7 +1,6 @@
 """Error codes, credit amounts and task fields that EvoLink's REST API and MCP server share."""
 
 import math
-import re
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
@@ -11,7 +10,8 @@ from evolink_flows.core.errors import ServiceError
 from evolink_flows.core.money import UC_PER_EVOLINK_CREDIT
 from evolink_flows.core.result import Failure
 from evolink_flows.core.text import redact_secrets
-from evolink_flows.providers.coercion import coerce_dict, coerce_list, coerce_string
+from evolink_flows.providers.coercion import coerce_dict, coerce_string
+from evolink_flows.providers.evolink.outputs import extract_outputs, extract_urls, is_final_without_files
 from evolink_flows.providers.protocol import Rejected, RetryableRejection, TaskStatus
 
 VENDOR = "evolink"
@@ -33,6 +33,7 @@ _ADVICE_BY_ACCOUNT_CODE = frozendict(
     for advice, codes in {
         "Top up the EvoLink balance.": "insufficient_quota insufficient_user_quota quota_not_enough "
         "account_balance_insufficient",
+        "Top up the EvoLink balance, and wait for the cooldown to end.": "wallet_cooldown",
         "Raise the key's total limit.": "insufficient_token_quota key_quota_exhausted mcp_limit_reached",
         "Raise the key's daily limit, or run again after midnight.": "token_daily_quota_exceeded "
         "key_daily_quota_exhausted mcp_daily_limit_reached",
@@ -55,15 +56,6 @@ _RETRYABLE_TASK_CODES = frozenset(
     {"generation_timeout", "service_error", "service_unavailable", "resource_exhausted", "quota_exceeded"}
     | {"upstream_error", "rate_limited", "rate_limit_exceeded", "no_available_channel"}
 )
-
-_URL_KEYS = ("video_url", "image_url", "audio_url")
-_RESOURCE_ID_KEYS = ("id", "result_id", "voice", "voice_id", "persona_id", "element_id")
-_DRAFT_EXPIRY_KEY = "draft_expires_at"
-_OUTPUT_KEYS = (*_RESOURCE_ID_KEYS, _DRAFT_EXPIRY_KEY, "title", "tags", "duration", "seed")
-_RESOURCE_MODEL_PATTERN = re.compile(
-    r"\b(persona|custom-element|sora-character|voice-(design|clone|enrollment))\b", re.IGNORECASE
-)
-"""Models whose result is an id. No API field identifies them, and any other model must return a file."""
 
 
 def convert_credits_to_uc(credits: object) -> int | None:
@@ -112,6 +104,15 @@ def is_retryable_code(code: str) -> bool:
     return code in _RETRYABLE_TASK_CODES or code.startswith(("channel_", "channel:"))
 
 
+def parse_rest_task(task: Mapping[str, Any]) -> TaskStatus:
+    """Parse a task of the REST API, which the MCP server forwards as `api_task`."""
+    usage = coerce_dict(task.get("usage"))
+    credits = usage.get("credits_used")
+    if credits is None:
+        credits = coerce_dict(usage.get("cost")).get("credits")
+    return build_task_status(task, result_data=task.get("result_data"), credits=credits)
+
+
 def build_task_status(task: Mapping[str, Any], *, result_data: object, credits: object) -> TaskStatus:
     """Parse a task. `result_data` and `credits` are passed separately because REST and MCP name them differently."""
     status, model = task.get("status"), coerce_string(task.get("model"))
@@ -119,15 +120,14 @@ def build_task_status(task: Mapping[str, Any], *, result_data: object, credits: 
         return TaskStatus("running", model=model)
     billing = coerce_dict(task.get("billing"))
     if status == "completed":
-        urls, outputs = _extract_results(task, result_data)
-        has_resource_id = any(key in output for output in outputs for key in _RESOURCE_ID_KEYS)
+        outputs = extract_outputs(task, result_data)
         return TaskStatus(
             "completed",
-            urls,
+            extract_urls(task, result_data),
             outputs,
             _compute_charge(billing, default=convert_cost_to_uc(credits)),
             model=model,
-            is_final_without_files=has_resource_id and bool(_RESOURCE_MODEL_PATTERN.search(model or "")),
+            is_final_without_files=is_final_without_files(task, outputs),
         )
     if status == "failed":
         error = build_failure(
@@ -162,31 +162,3 @@ def _compute_charge(billing: Mapping[str, Any], *, default: int | None) -> int |
     if charge_status == "charged" and charged is not None:
         return charged
     return default
-
-
-def _extract_results(task: Mapping[str, Any], result_data: object) -> tuple[list[str], list[dict[str, Any]]]:
-    """Return the distinct file URLs, and the output fields of each result record."""
-    records = [coerce_dict(record) for record in coerce_list(result_data) or [result_data]]
-    records += [coerce_dict(song) for record in records for song in coerce_list(record.get("songs"))]
-    urls = [item.get("url") if isinstance(item, dict) else item for item in coerce_list(task.get("results"))]
-    urls += [record.get(key) for record in records for key in _URL_KEYS]
-    # The position of this field is undocumented.
-    for container in (task, coerce_dict(task.get("task_info"))):
-        if _DRAFT_EXPIRY_KEY in container:
-            records[0] = {_DRAFT_EXPIRY_KEY: container[_DRAFT_EXPIRY_KEY]} | records[0]
-    outputs = [
-        {
-            key: coerce_string(record[key]) or record[key]
-            for key in _OUTPUT_KEYS
-            if _is_output_value(record.get(key))
-        }
-        for record in records
-    ]
-    return list(dict.fromkeys(filter(None, map(coerce_string, urls)))), [
-        output for output in outputs if output
-    ]
-
-
-def _is_output_value(value: object) -> bool:
-    """Exclude URLs, which may be signed."""
-    return isinstance(value, int | float) or (isinstance(value, str) and bool(value) and "://" not in value)

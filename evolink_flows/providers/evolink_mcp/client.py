@@ -1,7 +1,8 @@
 """A typed client for the 16 tools of EvoLink's hosted MCP server."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, Self, Unpack, cast
 
 import httpx
@@ -10,19 +11,22 @@ from evolink_flows.core.clock import Clock
 from evolink_flows.core.row import Kind
 from evolink_flows.providers.evolink_mcp import schemas
 from evolink_flows.providers.evolink_mcp.errors import TokenRejectedError, ToolError, build_sign_in_error
+from evolink_flows.providers.evolink_mcp.outcomes import can_resume_batch
 from evolink_flows.providers.evolink_mcp.rate_limiter import (
     PRICING_READS_PER_MINUTE,
     REQUESTS_PER_MINUTE,
     SlidingWindowLimiter,
+    call_with_retries,
 )
 from evolink_flows.providers.evolink_mcp.session import Session, compute_account_fingerprint
 from evolink_flows.providers.evolink_mcp.settings import get_mcp_url, require_mcp_extra
 from evolink_flows.providers.evolink_mcp.tokens import FileTokenStore, Tokens, TokenStore
+from evolink_flows.providers.evolink_mcp.tool_schema import BATCH_FLAGS, parse_batch_flags
 from evolink_flows.providers.http import Http
 from evolink_flows.providers.protocol import SendDeadline
 
 # The MCP SDK is an optional dependency, and takes a second to import.
-lazy from evolink_flows.providers.evolink_mcp.transport import SingleRequestTransport, call_tool
+lazy from evolink_flows.providers.evolink_mcp.transport import SingleRequestTransport, call_tool, list_tools
 
 UNBILLED_CALL_TIMEOUT_SECONDS = 75.0
 """`get_task` may wait for 45 seconds."""
@@ -53,6 +57,7 @@ class EvoLinkMcpClient:
         """The server's clock minus `clock`, from the `Date` header of the last successful call."""
         self._clock = clock
         self._session = Session(self.url, self.tokens, self.http, clock)
+        self._tool_schemas: dict[str, dict[str, Any]] | None = None
         self._request_limiter = SlidingWindowLimiter(REQUESTS_PER_MINUTE, clock)
         self._pricing_limiters = {
             tool: SlidingWindowLimiter(PRICING_READS_PER_MINUTE, clock)
@@ -180,37 +185,74 @@ class EvoLinkMcpClient:
         arguments = {name: value for name, value in arguments.items() if value is not None}
         if tool in self._pricing_limiters:
             await self._pricing_limiters[tool].acquire()
+        timeout_seconds = (
+            PAID_CALL_TIMEOUT_SECONDS if tool.startswith("generate_") else UNBILLED_CALL_TIMEOUT_SECONDS
+        )
+        try:
+            return await self._send_request(
+                lambda transport: call_tool(transport, self.url, tool, arguments), timeout_seconds, deadline
+            )
+        except ToolError as error:
+            if error.category == "batch_check_required":
+                self._tool_schemas = None  # The server may have been upgraded.
+            raise
+
+    async def get_batch_flags(self, kind: Kind) -> frozenset[str]:
+        """Return the batch flags that the server advertises. Raises `NotRunError` for an unknown protocol."""
+        schemas_by_tool = self._tool_schemas or await call_with_retries(
+            partial(self._send_request, partial(list_tools, url=self.url), UNBILLED_CALL_TIMEOUT_SECONDS)
+        )
+        self._tool_schemas = schemas_by_tool
+        return parse_batch_flags(f"generate_{kind}", schemas_by_tool.get(f"generate_{kind}"))
+
+    async def _send_request[T](
+        self,
+        send: Callable[[SingleRequestTransport], Awaitable[T]],
+        timeout_seconds: float,
+        deadline: SendDeadline | None = None,
+    ) -> T:
         rejected_tokens: Tokens | None = None
         for _ in range(2):
             await self._request_limiter.acquire()
             tokens = await self._session.get_tokens(rejected_tokens)
+            transport = SingleRequestTransport(
+                self.http, self._clock, tokens.access_token, timeout_seconds, deadline
+            )
             try:
-                return await self._call_with_tokens(tokens, tool, arguments, deadline)
+                result = await send(transport)
             except TokenRejectedError:
                 rejected_tokens = tokens
+            except ToolError as error:
+                # Some of a batch's items may have run, so the caller must read that result.
+                if error.category == "connection_ended" and "items" not in error.result:
+                    self._session.invalidate_tokens(tokens)
+                    raise build_sign_in_error("The EvoLink sign-in has ended.") from error
+                raise
+            else:
+                self.clock_offset_seconds = transport.clock_offset_seconds
+                return result
         raise build_sign_in_error("EvoLink's MCP server rejected a newly refreshed token.")
-
-    async def _call_with_tokens(
-        self, tokens: Tokens, tool: str, arguments: dict[str, object], deadline: SendDeadline | None
-    ) -> dict[str, Any]:
-        timeout_seconds = (
-            PAID_CALL_TIMEOUT_SECONDS if tool.startswith("generate_") else UNBILLED_CALL_TIMEOUT_SECONDS
-        )
-        transport = SingleRequestTransport(
-            self.http, self._clock, tokens.access_token, timeout_seconds, deadline
-        )
-        try:
-            result = await call_tool(transport, self.url, tool, arguments)
-        except ToolError as error:
-            # Some of a batch's items may have run, so the caller must read that result.
-            if error.category == "connection_ended" and "items" not in error.result:
-                self._session.invalidate_tokens(tokens)
-                raise build_sign_in_error("The EvoLink sign-in has ended.") from error
-            raise
-        self.clock_offset_seconds = transport.clock_offset_seconds
-        return result
 
     async def _call_generate_tool(
         self, kind: Kind, model: str, arguments: schemas.GenerateArguments
     ) -> schemas.Submitted:
-        return cast(schemas.Submitted, await self.call(f"generate_{kind}", {"model": model, **arguments}))
+        """Unless the caller sets a batch flag, a first call starts a batch and an identical call finishes it."""
+
+        async def call_with_flags(**flags: bool) -> schemas.Submitted:
+            result = await self.call(f"generate_{kind}", {"model": model, **arguments, **flags})
+            return cast(schemas.Submitted, result)
+
+        needs_flags = {"inputs", "client_request_id"} <= arguments.keys() and BATCH_FLAGS.isdisjoint(
+            arguments
+        )
+        if not (needs_flags and await self.get_batch_flags(kind)):
+            return await call_with_flags()
+        try:
+            result = await call_with_flags(new_batch=True)
+        except ToolError as error:
+            if not can_resume_batch(error.result):
+                raise
+        else:
+            if not can_resume_batch(result):
+                return result
+        return await call_with_flags(resume_batch=True)

@@ -99,6 +99,16 @@ async def fetch_estimate(client: EvoLinkMcpClient, batch: Batch) -> Estimate:
     return estimate
 
 
+async def fetch_item_quote(client: EvoLinkMcpClient, batch: Batch, index: int) -> dict[str, Any]:
+    """Return a quote for a single call, which a batch's quote does not cover. It is empty if there is no price."""
+    response = await call_with_retries(
+        partial(
+            client.estimate_cost, batch.model, input=batch.inputs[index], media_seconds=batch.media_seconds
+        )
+    )
+    return coerce_dict(response.get("pricing_quote"))
+
+
 def parse_uc(value: object) -> int | None:
     return int(value) if isinstance(value, str) and value.isdecimal() and len(value) < 20 else None
 

@@ -1,5 +1,6 @@
 """Convert the result or error of a generate call to one outcome per task."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from evolink_flows.core.errors import EvolinkFlowsError, ServiceError
@@ -19,6 +20,10 @@ from evolink_flows.providers.evolink_mcp.errors import (
 )
 from evolink_flows.providers.protocol import Accepted, Outcome, Rejected, RetryableRejection, Unknown
 
+BILLING_KEY_CHANGED = "billing_key_changed"
+
+_BATCH_IN_PROGRESS_MESSAGE = "already being submitted"
+"""This pause has no code of its own. If the text changes, single calls follow, and the gateway deduplicates them."""
 _NEW_APPROVAL_CODES = ("price_changed", "quote_input_changed", "quote_expired", "quote_refresh_required")
 _SCOPE_BY_CATEGORY: dict[str, Literal["row", "model"]] = {
     "invalid_request": "row",
@@ -29,21 +34,50 @@ _SCOPE_BY_CATEGORY: dict[str, Literal["row", "model"]] = {
 }
 
 
-def classify_items(result: dict[str, Any], task_count: int) -> list[Outcome]:
-    """`task_ids` omits failed items, so only `index` maps an item to its task."""
+def classify_forwarded_items(result: dict[str, Any], task_count: int) -> dict[int, Outcome]:
+    """Return outcomes by index, omitting the items that the batch's record withheld from the gateway."""
+    # `task_ids` omits failed items, so only `index` maps an item to its task.
     items = {str(item.get("index")): item for item in map(coerce_dict, coerce_list(result.get("items")))}
-    return [_classify_item(items.get(str(index), {})) for index in range(task_count)]
+    return {
+        index: classify_item(item)
+        for index in range(task_count)
+        if not _is_withheld(item := items.get(str(index), {}))
+    }
+
+
+def _is_withheld(item: dict[str, Any]) -> bool:
+    return not item.get("error") and (
+        item.get("submission_state") == "outcome_unknown" or item.get("reason") == "batch_paused"
+    )
+
+
+def can_resume_batch(result: Mapping[str, Any]) -> bool:
+    """Return whether `result` has only receipts, and `resume_batch` would submit more items."""
+    return parse_pause(result).code == "batch_replay" and result.get("resume_allowed") is True
+
+
+def parse_pause(result: Mapping[str, Any]) -> Failure:
+    """Return why a batch call withheld items."""
+    pause = coerce_dict(result.get("pause"))
+    return parse_failure({"code": pause.get("reason"), "message": pause.get("message")}, "")
+
+
+def classify_pause(pause: Failure) -> Rejected | RetryableRejection | None:
+    """Return None if the cause is the batch's record or quote, and not the account."""
+    failure = Failure(pause.code, f"EvoLink paused the batch: {pause.message}")
+    if _BATCH_IN_PROGRESS_MESSAGE in pause.message:
+        return RetryableRejection(failure)
+    if pause.code in ("payment_unverified", "unauthorized"):
+        return Rejected(failure, "account")
+    return _classify_unbilled_failure(failure, pause.code)
 
 
 def classify_error(error: EvolinkFlowsError, task_count: int) -> list[Outcome]:
-    """Classify the error that a generate call raised."""
+    """Classify the error that a generate call raised, if it has no `items`."""
     if isinstance(error, ReplyLostError):
         return [Unknown(Failure("reply_lost", str(error)), retry_after=error.retry_after)] * task_count
-    if isinstance(error, ToolError):
-        if coerce_list(error.result.get("items")):
-            return classify_items(error.result, task_count)
-        if not _precedes_submission(error):
-            return [Unknown(error.failure, retry_after=error.retry_after)] * task_count
+    if isinstance(error, ToolError) and not _precedes_submission(error):
+        return [Unknown(error.failure, retry_after=error.retry_after)] * task_count
     return classify_unsent_error(error, task_count)
 
 
@@ -87,7 +121,8 @@ def _classify_rejection(error: ToolError, index: int) -> Outcome:
     return Rejected(error.failure, "model")
 
 
-def _classify_item(item: dict[str, Any]) -> Outcome:
+def classify_item(item: dict[str, Any]) -> Outcome:
+    """Classify an item of a batch, or the result of a single call."""
     state, error = item.get("submission_state"), coerce_dict(item.get("error"))
     if state == "accepted" and (task_id := coerce_string(item.get("task_id"))):
         return Accepted(task_id, reserved=convert_cost_to_uc(item.get("reserved_credits")))
@@ -96,9 +131,9 @@ def _classify_item(item: dict[str, Any]) -> Outcome:
         deadline_failure = Failure(
             "batch_deadline", "The server's batch deadline passed before this row started."
         )
-        return RetryableRejection(
-            parse_failure(error, deadline_failure.message) if error else deadline_failure, retry_after
-        )
+        failure = parse_failure(error, deadline_failure.message) if error else deadline_failure
+        # `wallet_cooldown` has this state too, because it is a 429.
+        return _classify_unbilled_failure(failure, category) or RetryableRejection(failure, retry_after)
     if not error:
         return Unknown(Failure("reply_incomplete", "The response has no definite state for this row."))
     failure = parse_failure(error, "")
@@ -126,4 +161,6 @@ def _classify_unbilled_failure(failure: Failure, category: str) -> Rejected | Re
     if category == "connection_ended":
         message = "The EvoLink sign-in has ended. Run `evolink-flows login`, then rerun the command."
         return Rejected(Failure("sign_in_required", message), "account")
+    if category == BILLING_KEY_CHANGED:
+        return Rejected(failure, "account")
     return classify_unbilled_error(failure) or classify_unbilled_error(Failure(category, failure.message))

@@ -19,6 +19,7 @@ from evolink_flows.providers.coercion import coerce_list
 from evolink_flows.providers.evolink import responses
 from evolink_flows.providers.evolink.responses import convert_credits_to_uc
 from evolink_flows.providers.evolink_mcp import outcomes, row_prices, submissions, tasks
+from evolink_flows.providers.evolink_mcp.batch_sender import BatchSender
 from evolink_flows.providers.evolink_mcp.client import EvoLinkMcpClient
 from evolink_flows.providers.evolink_mcp.errors import ToolError
 from evolink_flows.providers.evolink_mcp.estimates import MAX_ROWS_PER_CALL, compute_batch_key
@@ -27,7 +28,6 @@ from evolink_flows.providers.evolink_mcp.tokens import FileTokenStore, TokenStor
 from evolink_flows.providers.evolink_mcp.uploads import Uploader
 from evolink_flows.providers.http import validate_base_url
 from evolink_flows.providers.protocol import (
-    Accepted,
     Account,
     AccountTask,
     GenerationRequest,
@@ -44,8 +44,6 @@ from evolink_flows.providers.protocol import (
 DEFAULT_FILES_URL = "https://files-api.evolink.ai"
 MAX_MODEL_NAME_LENGTH = 128
 MAX_CATALOGUE_PAGES = 20
-ELEMENT_MODEL = "kling-custom-element"
-"""Its only result is an `element_id`, which is not among the output fields that the server forwards."""
 
 CAPABILITIES = ProviderCapabilities(
     name="evolink-mcp",
@@ -71,7 +69,7 @@ class EvoLinkMcp:
         self.client = client
         self.service_url = client.url
         self._row_pricer = row_prices.RowPricer(client)
-        self._running_task_ids: set[str] = set()
+        self._batch_sender = BatchSender(client)
         self._uploader = Uploader(client, clock, allowed_urls=(client.url, files_url))
 
     @property
@@ -115,10 +113,6 @@ class EvoLinkMcp:
     async def estimate_prices(self, rows: Sequence[Row], progress: Callable[[int], None]) -> Pricing:
         with _translate_account_errors():
             prices = await self._row_pricer.price_rows(rows, progress)
-        for index, row in enumerate(rows):
-            if row.model == ELEMENT_MODEL:
-                message = "EvoLink's MCP server omits this model's `element_id`. Set `provider` to evolink."
-                prices[index] = ValidationIssue(message, column="model")
         return Pricing(prices, self._row_pricer.describe_source())
 
     def invalidate_prices(self) -> None:
@@ -134,24 +128,20 @@ class EvoLinkMcp:
         self, key: str, requests: Sequence[GenerationRequest], *, is_limit_explicit: bool
     ) -> str:
         with _translate_account_errors():
-            return await submissions.prepare_request(
+            request = await submissions.prepare_request(
                 self.client, requests, is_limit_explicit=is_limit_explicit
             )
+        self._batch_sender.register_new_key(key)
+        return request
 
     async def send_request(
         self, key: str, request: str, task_count: int, deadline: SendDeadline
     ) -> Sequence[Outcome]:
-        results = await submissions.send_request(self.client, key, request, task_count, deadline)
-        self._running_task_ids.update(outcome.task_id for outcome in results if isinstance(outcome, Accepted))
-        return results
+        return await self._batch_sender.send_request(key, request, task_count, deadline)
 
     async def get_tasks(self, task_ids: Sequence[str]) -> Mapping[str, TaskStatus]:
         with _translate_account_errors():
-            statuses = await tasks.get_tasks(self.client, task_ids, self._running_task_ids)
-        self._running_task_ids -= {
-            task_id for task_id, status in statuses.items() if status.state != "running"
-        }
-        return statuses
+            return await tasks.get_tasks(self.client, task_ids)
 
     async def list_tasks(self, since: float) -> Sequence[AccountTask]:
         with _translate_account_errors():

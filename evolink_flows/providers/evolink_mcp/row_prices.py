@@ -133,7 +133,7 @@ class RowPricer:
             rule = next(
                 (entry for entry in entries if str(entry.get("model_id")).lower() == model.lower()), None
             )
-        return Pricer(model, str(coerce_dict(rule).get("modality")), rule, use_constraints=False)
+        return Pricer(model, str(coerce_dict(rule).get("modality")), rule)
 
 
 def _merge_prices(server: Price, local: Price) -> Price:

@@ -40,6 +40,9 @@ class GenerateArguments(EstimateArguments, total=False):
     max_cost_usd: float
     wait_seconds: int
     skip_estimate: bool
+    new_batch: bool
+    resume_batch: bool
+    """If neither flag is given, the client sets them as the server requires."""
 
 
 class TaskFilters(TypedDict, total=False):
@@ -185,6 +188,9 @@ class Task(TypedDict, total=False):
     error: Json
     """Only from `get_task`. `list_tasks` gives `error_code`."""
     error_code: str
+    draft_expires_at: str
+    api_task: Json
+    """The task as the REST API returns it. Not from `list_tasks`."""
 
 
 class SubmittedItem(Task, total=False):
@@ -203,6 +209,9 @@ class Submitted(SubmittedItem, total=False):
     items: list[SubmittedItem]
     task_ids: list[str]
     batch: Json
+    pause: Json
+    """Why items were not sent: `reason` and `message`."""
+    resume_allowed: bool
     amounts: Amounts
     warnings: list[str]
 

@@ -1,7 +1,8 @@
 """Read task statuses and the account's task history."""
 
-import contextlib
-from collections.abc import Container, Sequence
+import asyncio
+import itertools
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from evolink_flows.providers.evolink.responses import (
     build_history_limit_error,
     build_task_status,
     convert_cost_to_uc,
+    parse_rest_task,
 )
 from evolink_flows.providers.evolink_mcp.client import EvoLinkMcpClient
 from evolink_flows.providers.evolink_mcp.rate_limiter import REQUESTS_PER_MINUTE, call_with_retries
@@ -22,10 +24,7 @@ from evolink_flows.providers.protocol import AccountTask, TaskStatus
 MAX_DETAIL_READS_PER_POLL = 5
 
 
-async def get_tasks(
-    client: EvoLinkMcpClient, task_ids: Sequence[str], running_ids: Container[str]
-) -> dict[str, TaskStatus]:
-    """Read tasks. Those not in `running_ids` may have been completed long enough to have a refund."""
+async def get_tasks(client: EvoLinkMcpClient, task_ids: Sequence[str]) -> dict[str, TaskStatus]:
     if not task_ids:
         return {}
     result = await client.list_tasks(list(task_ids))
@@ -41,27 +40,50 @@ async def get_tasks(
         if (task_id := str(task.get("task_id"))) in task_ids
     }
     statuses |= {task_id: _parse_task_status(task) for task_id, task in tasks.items()}
+    # The ledger records a task's outputs once, so those reads cannot wait for spare requests.
+    required_ids = [task_id for task_id, task in tasks.items() if _may_omit_outputs(task, statuses[task_id])]
     # Only `get_task` returns a failure's message and the `billing` record.
-    incomplete_ids = [task_id for task_id in tasks if _needs_details(statuses[task_id])]
-    refundable_ids = [
-        task_id
-        for task_id in tasks
-        if statuses[task_id].state == "completed"
-        and task_id not in running_ids
-        and task_id not in incomplete_ids
-    ]
-    for task_id in (incomplete_ids + refundable_ids)[:MAX_DETAIL_READS_PER_POLL]:
-        if client.available_request_count <= REQUESTS_PER_MINUTE // 2:
-            break  # Leave the rest of the rate limit for polls and submissions.
-        with contextlib.suppress(ServiceError):
-            details, task = await client.get_task(task_id, wait_seconds=0), tasks[task_id]
-            error = task["error"] | coerce_dict(details.get("error"))
-            statuses[task_id] = _parse_task_status(task | dict(details) | {"error": error})
+    optional_ids = sorted(
+        (
+            task_id
+            for task_id in tasks
+            if statuses[task_id].state != "running" and task_id not in required_ids
+        ),
+        key=lambda task_id: statuses[task_id].state == "completed" and statuses[task_id].charged is not None,
+    )
+    # Half of the rate limit is left for polls and submissions.
+    spare_count = client.available_request_count - len(required_ids) - REQUESTS_PER_MINUTE // 2
+    detail_ids = required_ids + optional_ids[: min(max(spare_count, 0), MAX_DETAIL_READS_PER_POLL)]
+    for batch in itertools.batched(detail_ids, MAX_DETAIL_READS_PER_POLL, strict=False):
+        reads = [
+            _read_details(client, tasks[task_id], is_required=task_id in required_ids) for task_id in batch
+        ]
+        for task_id, result_or_error in zip(
+            batch, await asyncio.gather(*reads, return_exceptions=True), strict=True
+        ):
+            if isinstance(result_or_error, BaseException):
+                raise result_or_error
+            statuses[task_id] = result_or_error
     return statuses
 
 
-def _needs_details(status: TaskStatus) -> bool:
-    return status.state == "failed" or (status.state == "completed" and status.charged is None)
+def _may_omit_outputs(task: dict[str, Any], status: TaskStatus) -> bool:
+    """`list_tasks` omits an element's id and lyrics, which have no URL, and the expiry of a draft video."""
+    return status.state == "completed" and (not status.urls or task.get("type") == "video")
+
+
+async def _read_details(client: EvoLinkMcpClient, task: dict[str, Any], *, is_required: bool) -> TaskStatus:
+    get_task = partial(client.get_task, task["task_id"], wait_seconds=0)
+    try:
+        details = await (call_with_retries(get_task) if is_required else get_task())
+    except ServiceError:
+        status = _parse_task_status(task)
+        # A file's URL expires, so it is downloaded without the details. Otherwise the next poll retries.
+        return TaskStatus("running", model=status.model) if is_required and not status.urls else status
+    if api_task := coerce_dict(details.get("api_task")):
+        return parse_rest_task(api_task)
+    error = task["error"] | coerce_dict(details.get("error"))
+    return _parse_task_status(task | dict(details) | {"error": error})
 
 
 def _parse_task_status(task: dict[str, Any]) -> TaskStatus:

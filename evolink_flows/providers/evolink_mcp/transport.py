@@ -5,6 +5,7 @@ A failed or cancelled call therefore cannot affect another.
 """
 
 import re
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import httpx
@@ -12,7 +13,7 @@ import httpx2
 import pydantic
 from mcp import ClientSession, MCPError
 from mcp.client.streamable_http import streamable_http_client
-from mcp.types import INVALID_PARAMS, METHOD_NOT_FOUND, CallToolResult, TextContent, jsonrpc_message_adapter
+from mcp.types import INVALID_PARAMS, METHOD_NOT_FOUND, TextContent, jsonrpc_message_adapter
 
 from evolink_flows.core.clock import Clock
 from evolink_flows.core.text import redact_secrets
@@ -42,22 +43,21 @@ _PRE_TOOL_STATUSES = frozenset({400, 403, 404, 405, 406, 413, 415})
 _CONNECT_TIMEOUT_SECONDS = 10
 
 
-async def call_tool(
-    transport: SingleRequestTransport, url: str, name: str, arguments: dict[str, Any]
-) -> dict[str, Any]:
-    """Return the tool's structured result if it reports success."""
-    result: CallToolResult | Exception
+async def _send_request[T](
+    transport: SingleRequestTransport, url: str, name: str, send: Callable[[ClientSession], Awaitable[T]]
+) -> T:
+    result: T | Exception
     try:
         async with (
             httpx2.AsyncClient(transport=transport, trust_env=False) as client,
             streamable_http_client(url, http_client=client) as (reader, writer),
             # Validation calls `tools/list` after the tool, and a failure there would discard a paid result.
-            ClientSession(reader, writer, validate_tool_results=False) as session,
+            ClientSession(
+                reader, writer, read_timeout_seconds=transport.timeout_seconds, validate_tool_results=False
+            ) as session,
         ):
             try:
-                result = await session.call_tool(
-                    name, arguments, read_timeout_seconds=transport.timeout_seconds
-                )
+                result = await send(session)
             except (MCPError, pydantic.ValidationError, RuntimeError) as error:
                 result = error  # The context managers would wrap it in exception groups.
     except ExceptionGroup as errors:
@@ -69,6 +69,20 @@ async def call_tool(
         raise _build_missing_result_error(name, result.message, is_pre_tool=is_pre_tool)
     if isinstance(result, Exception):
         raise _build_missing_result_error(name, "the response is not a tool result", is_pre_tool=False)
+    return result
+
+
+async def list_tools(transport: SingleRequestTransport, url: str) -> dict[str, dict[str, Any]]:
+    """Return the input schema of each tool. The server lists them in one page."""
+    result = await _send_request(transport, url, "tools/list", lambda session: session.list_tools())
+    return {tool.name: tool.input_schema for tool in result.tools}
+
+
+async def call_tool(
+    transport: SingleRequestTransport, url: str, name: str, arguments: dict[str, Any]
+) -> dict[str, Any]:
+    """Return the tool's structured result if it reports success."""
+    result = await _send_request(transport, url, name, lambda session: session.call_tool(name, arguments))
     text = " ".join(block.text for block in result.content if isinstance(block, TextContent))
     structured = coerce_dict(result.structured_content)
     if not structured:

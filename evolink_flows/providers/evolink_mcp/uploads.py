@@ -23,6 +23,7 @@ MAX_INLINE_BYTES = 512 * 1024
 MAX_UPLOAD_BYTES = 95 * 2**20
 UPLOAD_DIRECTORY = "evolink-flows-mcp"
 CONFIRMATION_DELAYS_SECONDS = (0, 1, 2, 4, 8, 15)
+_QUOTA_CODE = "file_limit_reached"
 
 
 class Uploader:
@@ -51,7 +52,7 @@ class Uploader:
         except ToolError as error:
             if error.retryable or get_account_failure(error):
                 raise
-            raise _build_upload_error(file, str(error)) from error
+            raise _build_upload_error(file, str(error), error.code) from error
         if not (url := coerce_string(stored_file.get("file_url"))):
             raise ServiceError(f"EvoLink returned no URL for {file.location}.")
         return Upload(
@@ -72,7 +73,9 @@ class Uploader:
             response = await self._client.http.request(
                 "PUT", upload_url, content=content, headers={"Content-Type": file.media_type}
             )
-            if response.status_code in (400, 413, 415):
+            if response.status_code in (400, 413, 415) or (
+                response.is_client_error and _is_quota_error(response.text)
+            ):
                 raise _build_upload_error(file, redact_secrets(response.text))
         for delay in CONFIRMATION_DELAYS_SECONDS:
             await asyncio.sleep(delay)
@@ -98,12 +101,12 @@ def _get_origin(url: str) -> tuple[str, bytes]:
 
 
 def _is_quota_error(message: str) -> bool:
-    """Unconfirmed: no code is known for a full quota."""
-    return "quota" in message.lower()
+    """A PUT's response has only the message, and older servers forward the file service's own."""
+    return any(text in message.lower() for text in (_QUOTA_CODE, "file limit", "quota"))
 
 
-def _build_upload_error(file: Reference, message: str) -> EvolinkFlowsError:
-    if _is_quota_error(message):
+def _build_upload_error(file: Reference, message: str, code: str = "") -> EvolinkFlowsError:
+    if code == _QUOTA_CODE or _is_quota_error(message):
         return UploadQuotaError(
             "The account's EvoLink file quota is full, and the MCP server cannot delete files. Wait for them to "
             "expire, use URLs instead, or set `provider` to evolink, which deletes files after use."

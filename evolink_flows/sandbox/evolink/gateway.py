@@ -12,12 +12,10 @@ from .catalogue import MODELS, find_model
 from .files import FileService
 from .model import Model
 from .money import UC_PER_USD, convert_uc_to_credits, convert_usd_to_uc
+from .outputs import add_outputs
 
 IDEMPOTENCY_KEY = re.compile(r"[A-Za-z0-9._-]{16,96}")
 _DEFAULT_REFERENCE_SECONDS = 5
-_ID_OUTPUTS = {"suno-persona": "persona", "kling-custom-element": "element"}
-# Assumption: the contract gives neither a draft's lifetime nor the format of `draft_expires_at`.
-_DRAFT_TTL_SECONDS = 7 * DAY_SECONDS
 
 
 @dataclass(slots=True)
@@ -80,6 +78,9 @@ class Gateway:
         if key is not None and not IDEMPOTENCY_KEY.fullmatch(key):
             raise ApiError(400, "invalid_request", "Idempotency-Key must be 16 to 96 letters, digits or ._-")
         state.check_rate_limit()
+        if state.should_inject_fault("wallet_cooldown"):
+            message = "Submissions are paused after repeated requests without enough credits."
+            raise ApiError(429, "wallet_cooldown", message, retry_after=60)
         record = self._records.get((credential, key or ""))
         if record and now < record.time + DAY_SECONDS and not state.should_inject_fault("ignore_idempotency"):
             return self._replay_submission(record, body), True
@@ -159,18 +160,8 @@ class Gateway:
             has_covers=model.has_covers,
             seconds=duration if duration > 0 else 2,
         )
-        self._add_outputs(task, model)
+        add_outputs(state, task, model)
         return task
-
-    def _add_outputs(self, task: Task, model: Model) -> None:
-        state = self._state
-        if id_name := _ID_OUTPUTS.get(model.id):
-            task.outputs[f"{id_name}_id"] = f"{id_name}-{task.id[-12:]}"
-        elif "draft" in model.fields and task.input.get("draft"):
-            task.outputs["draft_expires_at"] = state.format_service_time(task.created + _DRAFT_TTL_SECONDS)
-        elif model.operation == "text_to_speech" and state.should_inject_fault("late_speech_url"):
-            task.outputs["voice_id"] = task.input.get("voice", "default")
-            task.urls_reported_at = task.finishes_at + state.faults.late_speech_url_seconds
 
     def _validate_request(self, kind: str, name: object, inputs: Json) -> Model:
         model = find_model(name)

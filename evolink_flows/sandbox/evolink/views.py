@@ -36,6 +36,8 @@ def build_task_view(state: SandboxState, task: Task, timestamp: float) -> Json:
             view["usage"] |= {"credits_used": convert_uc_to_credits(uc), "cost": cost}
         if task.charge_reported_at or task.refunded_at:
             view["billing"] = _build_billing(state, task, timestamp, is_charge_reported)
+        if task.draft_expires_at:
+            view["draft_expires_at"] = state.format_service_time(task.draft_expires_at)
         view |= {
             "progress": 100,
             "duration": round(task.finishes_at - task.created),
@@ -62,8 +64,13 @@ def _build_billing(state: SandboxState, task: Task, timestamp: float, is_charge_
 
 
 def _build_outputs(state: SandboxState, task: Task, timestamp: float) -> Json:
-    urls = [state.get_result_url(result) for result in task.results if not result.is_cover]
-    covers = [state.get_result_url(result) for result in task.results if result.is_cover]
+    urls, covers, subtitles = (
+        [state.get_result_url(result) for result in task.results if result.role == role]
+        for role in ("media", "cover", "subtitles")
+    )
+    if subtitles:
+        links = [{"format": url.rpartition(".")[2], "url": url} for url in subtitles]
+        return {"results": urls, "result_data": [{"audio_url": urls[0], "subtitles": links}]}
     if task.outputs:
         are_urls_reported = timestamp >= (task.urls_reported_at or timestamp)
         return {"results": urls if are_urls_reported else [], "result_data": task.outputs}

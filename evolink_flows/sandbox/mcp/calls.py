@@ -8,6 +8,8 @@ from ..messages import ApiError, Json
 
 _CATEGORIES = {
     "insufficient_quota": "account_balance_insufficient",
+    "wallet_cooldown": "wallet_cooldown",
+    "file_limit_reached": "forbidden",
     "key_quota_exhausted": "mcp_limit_reached",
     "key_daily_quota_exhausted": "mcp_daily_limit_reached",
     "key_model_not_allowed": "model_not_allowed",
@@ -52,7 +54,7 @@ def build_gateway_error(api_error: ApiError) -> Json:
         "code": api_error.code,
         "message": api_error.message,
         "next_step": api_error.message,
-        "retryable": api_error.status == 429 or api_error.status >= 500,
+        "retryable": api_error.code == "rate_limit_exceeded" or api_error.status >= 500,
         **({"retry_after_seconds": api_error.retry_after} if api_error.retry_after else {}),
         **({"details": api_error.details} if api_error.details else {}),
     }

@@ -16,6 +16,7 @@ from ..messages import Json
 from ..state import SandboxState
 from .calls import ToolFailure, build_invalid_request_error
 
+REPLACEMENT_PREFIX = "remaining_"
 _STATUS_PRECEDENCE = ("needs_input", "partial", "token_billed", "estimated")
 
 
@@ -50,6 +51,10 @@ class GenerationRequest:
     @property
     def is_batch(self) -> bool:
         return "inputs" in self.arguments
+
+    @property
+    def is_resume(self) -> bool:
+        return self.arguments.get("resume_batch") is True
 
     @property
     def request_hash(self) -> str:
@@ -116,10 +121,14 @@ class Estimate:
 
     def validate_quote(self, quote: Json, state: SandboxState) -> None:
         fresh = self.build_quote(state)
+        if quote["request_hash"].startswith(REPLACEMENT_PREFIX):
+            fresh["request_hash"] = self.request.arguments.get("client_request_id")
         if any(quote.get(name) != fresh.get(name) for name in ("model_id", "request_hash", "batch_items")):
             raise build_estimate_error(
                 "quote_input_changed", "The request differs from the one that was quoted."
             )
+        if self.request.is_resume:
+            return  # The batch's record checks the expiry and the total.
         if quote["expires_at"] <= state.format_service_time(state.now()):
             raise build_estimate_error("quote_expired", "The quote has expired.")
         if self.uc > int(quote["total_uc"]):

@@ -53,7 +53,7 @@ _KIND, _KIND_OR_ALL = (
 _TASK_ID, _HASH = _build_pattern_schema("[A-Za-z0-9._:-]{4,128}"), _build_pattern_schema("[0-9a-f]{64}")
 _QUOTE_KEYS = {
     **dict.fromkeys(("source", "price_scope", "model_id", "expires_at"), _build_string_schema()),
-    "request_hash": _HASH,
+    "request_hash": _build_pattern_schema("(?:[0-9a-f]{64}|remaining_[0-9a-f]{32})"),
     "fingerprint": _HASH,
     "total_uc": _build_pattern_schema("[0-9]+"),
 }
@@ -83,7 +83,7 @@ _PERIOD = {
     "type": _KIND,
 }
 
-TOOLS: dict[str, tuple[str, Json]] = {
+TOOLS_WITHOUT_BATCH_FLAGS: dict[str, tuple[str, Json]] = {
     "search_models": (
         "Find models by kind and keyword.",
         _build_object_schema(
@@ -168,6 +168,14 @@ TOOLS: dict[str, tuple[str, Json]] = {
         "Read the state of a prepared upload.",
         _build_object_schema("upload_id", upload_id=_build_string_schema()),
     ),
+}
+_BATCH_FLAGS = {"new_batch": {"type": "boolean"}, "resume_batch": {"type": "boolean"}}
+TOOLS = TOOLS_WITHOUT_BATCH_FLAGS | {
+    tool: (
+        TOOLS_WITHOUT_BATCH_FLAGS[tool][0],
+        _GENERATE | {"properties": _GENERATE["properties"] | _BATCH_FLAGS},
+    )
+    for tool in GENERATE_TOOLS
 }
 
 

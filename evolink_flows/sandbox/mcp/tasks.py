@@ -23,6 +23,20 @@ _ROW_FIELDS = (
     "charged_credits",
     "charged_usd",
 )
+_OUTPUT_FIELDS = frozenset(
+    {
+        "voice_id",
+        "persona_id",
+        "result_id",
+        "title",
+        "tags",
+        "duration",
+        "audio_url",
+        "stream_audio_url",
+        "image_url",
+    }
+)
+_MAX_LYRIC_SEGMENTS = 600
 _RETRYABLE_CODES = ("service_error", "upstream_error", "rate_limited")
 _UNVERIFIED = {"phase": "query", "status_check": "unverified"}
 
@@ -36,9 +50,12 @@ def build_view_after_wait(state: SandboxState, task: Task, wait_seconds: int, ca
     if rest_view["status"] == UNKNOWN_STATUS:
         return {"task_id": task.id, "status_check": "unverified"}
     view: Json = {"task_id": task.id, "status_check": "verified"}
+    if state.options.mcp_batch_records:
+        view |= {"api_task": rest_view} | {
+            name: rest_view[name] for name in rest_view.keys() & {"draft_expires_at"}
+        }
     view |= {name: rest_view[name] for name in ("status", "progress", "model", "type")}
-    billing = dict.fromkeys(("charge_status", "refund_status", "limit_restoration"), "unknown")
-    billing |= rest_view.get("billing", {})
+    billing = _summarize_billing(rest_view.get("billing", {}))
     if rest_view["status"] == "completed":
         view |= {"billing": billing, "took_seconds": rest_view["duration"], "links_expire_after_hours": 168}
         if "credits_used" in rest_view["usage"]:
@@ -59,12 +76,34 @@ def build_view_after_wait(state: SandboxState, task: Task, wait_seconds: int, ca
     )
 
 
+def _summarize_billing(billing: Json) -> Json:
+    """The summary shows a refund only if it released a reservation, so only `api_task` has a late refund."""
+    summary = dict.fromkeys(("charge_status", "refund_status", "limit_restoration"), "unknown")
+    if "refund_scope" not in billing:
+        return summary
+    names = ("refund_scope", "charge_status", "reserved_credits", "charged_credits")
+    return summary | {name: billing[name] for name in names}
+
+
 def _build_outputs(rest_view: Json) -> Json:
     data = rest_view.get("result_data", [])
-    outputs = data if isinstance(data, list) else [data]
+    if "words" in data:
+        words = data["words"]
+        return {"outputs": [{"words_total": len(words), "words": words[:_MAX_LYRIC_SEGMENTS]}]}
+    records = data if isinstance(data, list) else [data]
     results = [{"url": url, "kind": rest_view["type"]} for url in rest_view["results"]]
-    results += [{"url": output["image_url"], "kind": "image"} for output in outputs if "image_url" in output]
-    return {"results": results} | ({"outputs": outputs} if outputs else {})
+    results += [{"url": record["image_url"], "kind": "image"} for record in records if "image_url" in record]
+    results += [
+        {"url": link["url"], "kind": "file", "field": f"result_data[{record_index}].subtitles[{index}].url"}
+        for record_index, record in enumerate(records)
+        for index, link in enumerate(record.get("subtitles", []))
+    ]
+    outputs = [{name: record[name] for name in record if name in _OUTPUT_FIELDS} for record in records]
+    return ({"results": results} if results else {}) | ({"outputs": outputs} if any(outputs) else {})
+
+
+def _omit_key(fields: Json, key: str) -> Json:
+    return {name: value for name, value in fields.items() if name != key}
 
 
 class TaskTools:
@@ -134,9 +173,11 @@ class TaskTools:
             if "status" not in view:
                 issues.append({"task_id": task.id, "code": "task_status_unknown"})
                 continue
-            row = {name: view[name] for name in _ROW_FIELDS if name in view} | {
+            row: Json = {name: view[name] for name in _ROW_FIELDS if name in view} | {
                 "created_at": format_timestamp(self._get_created_at(task))
             }
+            if "outputs" in row:
+                row["outputs"] = [_omit_key(output, "words") for output in row["outputs"]]
             rows.append(row | ({"error_code": task.error_code} if "error" in view else {}))
         return {"tasks": rows, "issues": issues}
 

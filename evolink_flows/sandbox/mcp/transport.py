@@ -14,7 +14,7 @@ from .calls import Call, ToolFailure, Tools, build_gateway_error
 from .discovery import Discovery
 from .generation import Generation
 from .pricing import PricingTools
-from .schemas import GENERATE_TOOLS, TOOLS, find_invalid_path
+from .schemas import GENERATE_TOOLS, TOOLS, TOOLS_WITHOUT_BATCH_FLAGS, find_invalid_path
 from .tasks import TaskTools
 from .uploads import Uploads
 
@@ -81,7 +81,7 @@ class Mcp:
             case "tools/list":
                 tools = [
                     {"name": name, "description": text, "inputSchema": schema}
-                    for name, (text, schema) in TOOLS.items()
+                    for name, (text, schema) in self._get_schemas().items()
                 ]
                 result = {"tools": tools}
             case "initialize":
@@ -101,10 +101,13 @@ class Mcp:
         response.delay = call.delay
         return response
 
+    def _get_schemas(self) -> dict[str, tuple[str, Json]]:
+        return TOOLS if self._state.options.mcp_batch_records else TOOLS_WITHOUT_BATCH_FLAGS
+
     def _call_tool(self, name: str, call: Call, session: Session) -> Json:
         if name not in TOOLS:
             return _build_tool_result(f"There is no tool named {name}.", isError=True)
-        schema = TOOLS[name][1]
+        schema = self._get_schemas()[name][1]
         if invalid_path := find_invalid_path(call.arguments, schema):
             return _build_tool_result(
                 f"Input validation error: {invalid_path} is missing or not allowed.", isError=True

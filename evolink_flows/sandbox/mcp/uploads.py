@@ -1,5 +1,7 @@
 """The tools that put references in the file service: `upload_file`, `prepare_upload` and `get_upload`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ..books import Upload
@@ -20,6 +22,17 @@ class _PreparedUpload:
     expires_at: float
     state: str = "waiting"
     file: Upload | None = None
+
+
+@contextmanager
+def _translate_quota_error() -> Iterator[None]:
+    """The MCP server has its own code for a full quota, and its message lacks the word."""
+    try:
+        yield
+    except ApiError as api_error:
+        if "quota" not in api_error.message:
+            raise
+        raise ApiError(403, "file_limit_reached", "The account has reached its file limit.") from None
 
 
 class Uploads:
@@ -43,14 +56,16 @@ class Uploads:
         if ("base64_data" in arguments) == ("file_url" in arguments):
             raise build_invalid_request_error("Exactly one of base64_data and file_url is required.")
         if "file_url" in arguments:
-            return self._describe_upload(self._files.store_url(arguments))
+            with _translate_quota_error():
+                return self._describe_upload(self._files.store_url(arguments))
         if len(arguments["base64_data"]) > _MAX_BASE64_LENGTH:
             raise build_invalid_request_error(
                 "Use prepare_upload for a file above 1 MB.", param="base64_data"
             )
         if not arguments["base64_data"].startswith("data:") and "mime_type" not in arguments:
             raise build_invalid_request_error("Raw base64 needs a mime_type.", param="mime_type")
-        return self._describe_upload(self._files.store_base64(arguments))
+        with _translate_quota_error():
+            return self._describe_upload(self._files.store_base64(arguments))
 
     def _prepare_upload(self, call: Call) -> Json:
         state, upload_id = self._state, f"up_{self._state.generate_token()}"
@@ -78,9 +93,10 @@ class Uploads:
         prepared.state = "failed"
         if len(request.body) > _MAX_PUT_BYTES:
             raise ApiError(413, "request_too_large", "The file is too large.")
-        prepared.file = self._files.store_file(
-            request.body, prepared.name, request.headers.get("content-type")
-        )
+        with _translate_quota_error():
+            prepared.file = self._files.store_file(
+                request.body, prepared.name, request.headers.get("content-type")
+            )
         prepared.state = "done"
         return build_json_response({"ok": True})
 

@@ -127,7 +127,7 @@ async def test_row_hashes_and_prices_match_rest():
             identities, prices = await plan(harness.provider)
             assert (identities, prices) == await plan(rest)
     assert prices[0] == Price("estimated", 24_000, assumed={"quality": "1K"})
-    assert [price.status for price in prices[4:]] == ["partial", "needs_input", "needs_input"]
+    assert [price.status for price in prices[4:]] == ["partial", "estimated", "needs_input"]
     assert [price.uses_search for price in prices[3:6]] == [False, True, False]
 
 
@@ -253,7 +253,8 @@ async def test_priced_row_never_skips_the_estimate():
     video = {"model": "seedance-2.5-text-to-video"}
     async with open_harness() as harness:
         mixed = await harness.build_requests(
-            [make_row(duration=5, **video), make_row(duration=-1, **video)], "video"
+            [make_row(duration=5, **video), make_row(duration=5, model_params={"web_search": True}, **video)],
+            "video",
         )
         no_longer_priced = await harness.build_requests(make_rows(1))
         harness.faults.unreadable_rule = "z-image-turbo"
@@ -271,7 +272,7 @@ async def test_batch_truncated_by_server_deadline_completes_under_the_same_key()
         second = await harness.send_request(request)
         assert (second[:20], summarize_outcomes(second[20:])) == (first[:20], [Accepted] * 10)
         assert harness.prompts == [each.id for each in make_rows(30)]
-        assert len({send.body_sha256 for send in harness.books.sends}) == 1
+        assert {send.key for send in harness.books.sends} == {KEY}
 
 
 async def test_batch_with_mixed_outcomes_is_billed_once():
@@ -299,7 +300,7 @@ async def test_expired_quote_does_not_block_recovery():
     async with open_harness() as harness:
         outcomes = await harness.send_request(await submit_half_batch_and_expire_quote(harness))
         assert [outcome.task_id for outcome in outcomes] == [task.id for task in harness.books.tasks]
-        assert {send.key for send in harness.books.sends} == {KEY}
+        assert [task.key for task in harness.books.tasks] == [f"{KEY}.0{index}" for index in range(4)]
 
 
 async def test_replay_after_price_increase_starts_no_task_and_stays_recoverable():
@@ -307,8 +308,8 @@ async def test_replay_after_price_increase_starts_no_task_and_stays_recoverable(
         request = await submit_half_batch_and_expire_quote(harness)
         harness.faults.price_factor = 2
         outcomes = await harness.send_request(request)
-        assert (summarize_outcomes(outcomes), len(harness.books.tasks)) == (["price"] * 4, 2)
-        assert "quoted at $0.0153 and now costs $0.0306" in outcomes[0].error.message
+        assert (summarize_outcomes(outcomes), len(harness.books.tasks)) == ([Accepted] * 2 + ["price"] * 2, 2)
+        assert "quoted at $0.0153 and now costs $0.0306" in outcomes[2].error.message
         assert {task.task_id for task in await harness.provider.list_tasks(0)} == {
             task.id for task in harness.books.tasks
         }
@@ -339,11 +340,17 @@ async def test_item_with_status_403_is_rejected_only_with_a_gateway_code(code, e
         assert summarize_outcomes(await harness.submit_rows(make_rows(1))) == [expected]
 
 
-async def test_model_whose_result_the_server_omits_is_not_priced():
-    row = Row("1", "kling-custom-element", {"model_params": {"element_name": "Ada"}})
-    async with open_harness() as harness:
-        (issue,) = await harness.estimate_prices([row])
-    assert (issue.column, "`element_id`" in issue.message) == ("model", True)
+async def test_task_without_a_url_is_not_completed_until_its_details_are_read():
+    def intercept(request, forward):
+        is_failing = b'"get_task"' in request.content and harness.elapsed_seconds < 10
+        return httpx.Response(429, headers={"Retry-After": "30"}) if is_failing else forward()
+
+    async with open_harness(intercept) as harness:
+        (outcome,) = await harness.submit_rows([make_row("la", "sandbox-lyrics")], "audio")
+        for state in "running", "completed":
+            harness.elapsed_seconds += 5
+            (status,) = (await harness.provider.get_tasks([outcome.task_id])).values()
+            assert (status.state, status.is_final_without_files) == (state, state == "completed")
 
 
 async def test_item_missing_from_the_response_is_unknown():
@@ -445,7 +452,9 @@ async def test_paused_key_raises_authentication_error_in_every_unbilled_call():
     paused = {"ok": False, "error": {"category": "mcp_paused", "message": "The key is paused."}}
     reject = respond_with_rpc(result={"isError": True, "content": [], "structuredContent": paused})
     generation_request = GenerationRequest(make_row(), "image", Price("estimated", 2600), make_row().input)
-    async with open_harness(lambda request, _forward: reject(request)) as harness:
+    async with open_harness(
+        lambda request, forward: forward() if b"tools/list" in request.content else reject(request)
+    ) as harness:
         for call in (
             harness.provider.get_account,
             lambda: harness.provider.resolve_models(["z-image-turbo"]),

@@ -61,7 +61,9 @@ async def test_client_calls_all_sixteen_tools():
         result = await client.prepare_upload("a.png")
         assert (await client.get_upload(result["upload_id"]))["state"] == "waiting"
         assert len(harness.books.tool_calls) == 16
-        assert harness.books.requests == {"POST /mcp": harness.books.tool_calls.total()}
+        assert harness.books.requests == {
+            "POST /mcp": harness.books.tool_calls.total() + 1
+        }  # And tools/list.
 
 
 @pytest.mark.anyio

@@ -70,6 +70,14 @@ async def test_persona_task_is_final_without_files(harness, get_status):
     assert (status.urls, list(status.outputs[0]), status.is_final_without_files) == ([], ["persona_id"], True)
 
 
+async def test_subtitle_urls_follow_the_audio_url(harness, get_status):
+    await harness.submit_rows([make_row(model="sandbox-speech", subtitles=True)], "audio")
+
+    status = await get_status(10)
+
+    assert [url.rpartition(".")[2] for url in status.urls] == ["wav", "srt", "jsonl"]
+
+
 @pytest.mark.parametrize("code", ["upstream_error", "rate_limited"])
 async def test_transient_task_error_is_retryable(harness, get_status, code):
     harness.faults.task_failure, harness.faults.task_failure_code = 1, code

@@ -48,7 +48,10 @@ def test_late_refund_shows_in_billing_and_books(client, is_read_before_refund):
     if is_read_before_refund:
         assert client.books.spent_uc == 5200
     client.time += 60
-    for refunded in get_task(client, view["id"]), client.call_tool("get_task", task_id=view["id"]):
+    for refunded in (
+        get_task(client, view["id"]),
+        client.call_tool("get_task", task_id=view["id"])["api_task"],
+    ):
         billing = refunded["billing"]
         assert (billing["refund_status"], billing["refunded_credits"]) == ("completed", 0.52)
     assert (client.books.spent_uc, client.books.tasks[0].charged) == (0, 0)
@@ -105,7 +108,7 @@ def test_speech_task_reports_voice_id_before_its_url(client):
     view = client.complete_task(kind="audio", model="sandbox-speech", voice="alto")
     assert (view["status"], view["results"], view["result_data"]) == ("completed", [], {"voice_id": "alto"})
     mcp_view = client.call_tool("get_task", task_id=view["id"])
-    assert (mcp_view["results"], mcp_view["outputs"]) == ([], [{"voice_id": "alto"}])
+    assert ("results" in mcp_view, mcp_view["outputs"]) == (False, [{"voice_id": "alto"}])
     client.time += 60
     assert len(get_task(client, view["id"])["results"]) == 1
 
@@ -123,10 +126,11 @@ def test_morphic_history_identifies_a_launch_that_got_503(client):
 
 def test_only_a_draft_has_an_expiry(client):
     request = {"kind": "video", "model": "seedance-2.5-text-to-video"}
-    assert "result_data" not in client.complete_task(**request)
+    assert "draft_expires_at" not in client.complete_task(**request)
     view = client.complete_task(**request, draft=True)
-    assert datetime.fromisoformat(view["result_data"]["draft_expires_at"]).timestamp() > client.time
-    assert client.call_tool("get_task", task_id=view["id"])["outputs"] == [view["result_data"]]
+    assert datetime.fromisoformat(view["draft_expires_at"]).timestamp() > client.time
+    assert client.call_tool("get_task", task_id=view["id"])["draft_expires_at"] == view["draft_expires_at"]
+    assert "draft_expires_at" not in str(client.call_tool("list_tasks", task_ids=[view["id"]]))
     assert len(view["results"]) == 1
 
 

@@ -12,7 +12,48 @@ def list_item_states(result):
     return [item["submission_state"] for item in result["items"]]
 
 
-def test_partial_batch_completes_on_replay(client):
+def quote_batch(client, size):
+    quote = client.call_tool("estimate_cost", **build_batch(size))["pricing_quote"]
+    return build_batch(size) | {"pricing_quote": quote, "client_request_id": BATCH_ID}
+
+
+def test_batch_record_decides_what_a_call_sends(client):
+    batch = quote_batch(client, 4)
+    assert client.call_tool("generate_image", **batch)["error"]["category"] == "batch_check_required"
+    client.faults.mcp_batch_cut_after, client.faults.mcp_batch_unknown_items = 2, 1
+    client.call_tool("generate_image", **batch, new_batch=True)
+    receipts = client.call_tool("generate_image", **batch, new_batch=True)
+    assert (receipts["pause"]["reason"], len(client.books.tasks)) == ("batch_replay", 2)
+    client.time += 1
+    assert "items" not in client.call_tool("generate_image", **quote_batch(client, 4), resume_batch=True)
+    resumed = client.call_tool("generate_image", **batch, resume_batch=True)
+    assert list_item_states(resumed) == ["outcome_unknown", "accepted", "accepted", "accepted"]
+
+
+@pytest.mark.parametrize(("restart_count", "seconds"), [(1, 0), (0, 23 * 3600)])
+def test_batch_record_is_lost_before_the_gateway_keys(client, restart_count, seconds):
+    batch = quote_batch(client, 2)
+    client.call_tool("generate_image", **batch, new_batch=True)
+    client.faults.mcp_restart = restart_count
+    client.time += seconds
+    client.token = client.sandbox.sign_in()["access_token"]
+    assert "items" not in client.call_tool("generate_image", **batch, resume_batch=True)
+    assert client.call_tool("generate_image", **batch, new_batch=True)["batch"]["replayed"] == 2
+
+
+def test_price_rise_closes_a_batch_and_offers_the_rest_under_another_id(client):
+    batch = quote_batch(client, 2)
+    client.faults.mcp_batch_cut_after = 1
+    client.call_tool("generate_image", **batch, new_batch=True)
+    client.faults.price_factor = 2
+    offer = client.call_tool("generate_image", **batch, resume_batch=True)["replacement"]
+    replacement = {name: offer[name] for name in ("client_request_id", "pricing_quote", "new_batch")}
+    client.call_tool("generate_image", **batch | replacement | {"inputs": batch["inputs"][1:]})
+    assert [task.key for task in client.books.tasks] == [f"{BATCH_ID}.00", f"{offer['client_request_id']}.00"]
+
+
+def test_partial_batch_completes_on_replay_without_batch_records(client):
+    client.options.mcp_batch_records = False
     quote = client.call_tool("estimate_cost", **build_batch(4))["pricing_quote"]
     client.faults.mcp_batch_cut_after, client.faults.mcp_batch_unknown_items = 2, 1
     first = client.call_tool(
@@ -31,7 +72,7 @@ def test_partial_batch_completes_on_replay(client):
 
 def test_submit_latency_triggers_batch_deadline(client):
     client.options.submit_latency_seconds = 13
-    result = client.send_rpc("generate_image", **build_batch(50), client_request_id=BATCH_ID)
+    result = client.send_rpc("generate_image", **build_batch(50), client_request_id=BATCH_ID, new_batch=True)
     assert (result.response.delay, len(client.books.tasks)) == (26, 20)
 
 

@@ -49,9 +49,7 @@ _SEARCH_REASON = (
 class Pricer:
     """`rule` is the model's entry in EvoLink's pricing rules. Without a usable rule, no row has a price."""
 
-    def __init__(
-        self, model: str, kind: str, rule: dict[str, Any] | None, *, use_constraints: bool = True
-    ) -> None:
+    def __init__(self, model: str, kind: str, rule: dict[str, Any] | None) -> None:
         self._model = model
         documented = find_model_inputs(model)
         self._inputs = documented.inputs if documented else {}

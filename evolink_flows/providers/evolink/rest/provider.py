@@ -160,7 +160,9 @@ class EvolinkRest:
             else [await self._get_task(task_id) for task_id in ids]
         )
         return {
-            task["id"]: _parse_task_status(task) for task in map(coerce_dict, tasks) if task.get("id") in ids
+            task["id"]: responses.parse_rest_task(task)
+            for task in map(coerce_dict, tasks)
+            if task.get("id") in ids
         }
 
     async def list_tasks(self, since: float) -> Sequence[AccountTask]:
@@ -251,14 +253,6 @@ def _get_data(response: GatewayResponse) -> object:
             is_transient=False,
         )
     return response.body["data"]
-
-
-def _parse_task_status(task: dict[str, Any]) -> TaskStatus:
-    usage = coerce_dict(task.get("usage"))
-    credits = usage.get("credits_used")
-    if credits is None:
-        credits = coerce_dict(usage.get("cost")).get("credits")
-    return responses.build_task_status(task, result_data=task.get("result_data"), credits=credits)
 
 
 def _parse_account_task(entry: dict[str, Any]) -> AccountTask | None:

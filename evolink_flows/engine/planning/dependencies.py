@@ -138,8 +138,7 @@ class RowEvaluator:
         state.row_key = f"{compute_row_hash(self._vendor.name, state.row)}-{spec.candidate - 1}"
         state.with_history(self._ledger.get_history(state.row_key))
         state.parents = parents
-        message = self.find_refusal(state, state.row.model) if state.list_missing_tasks() else None
-        if message and all(self.find_refusal(state, model) for model in step.fallback_models):
+        if state.list_missing_tasks() and (message := self.find_refusal(state, state.row.model)):
             state.blocker, state.is_refused = Failure(UPSTREAM_FAILED, message), True
             state.status = "blocked" if state.status == "pending" else state.status
         return state

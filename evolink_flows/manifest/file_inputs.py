@@ -1,7 +1,6 @@
 """Decide which strings of a row's input name files."""
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import filetype
@@ -24,18 +23,22 @@ def list_references(row: Row, vendor: Vendor) -> References:
     """An input that `vendor` does not know names a file only if both its key and its value say so."""
     if vendor.inputs_without_files.issuperset(row.input):
         return []
-    parameters = {f"model_params.{name}": value for name, value in row.input.get("model_params", {}).items()}
+    values = row.input
+    if "model_params" in values:
+        values = values | {f"model_params.{name}": value for name, value in values["model_params"].items()}
     return [
         (name, text)
-        for name, value in (row.input | parameters).items()
-        if name != "model_params" and name not in vendor.inputs_without_files
-        for key, text in _iter_strings(name, value)
+        for name, value in values.items()
+        if name not in vendor.inputs_without_files and name != "model_params"
+        for key, text in _list_strings(name, value)
         if _is_reference(vendor, name, key, text)
     ]
 
 
 def list_unread_paths(row: Row, vendor: Vendor) -> References:
     """Return the paths in unknown inputs that are not usable files, and so would be sent as text."""
+    if row.input.keys() <= vendor.input_types.keys():
+        return []
     return [
         (name, text)
         for name, text in list_references(row, vendor)
@@ -73,13 +76,12 @@ def _is_reference(vendor: Vendor, name: str, key: str, text: str) -> bool:
     return key == name or bool(_FILE_KEY.search(key))
 
 
-def _iter_strings(key: str, value: Any) -> Iterator[tuple[str, str]]:
-    """Yield each string with the innermost key that holds it."""
+def _list_strings(key: str, value: Any) -> list[tuple[str, str]]:
+    """Return each string with the innermost key that holds it."""
     if isinstance(value, str):
-        yield key, value
-    elif isinstance(value, list):
-        for item in value:
-            yield from _iter_strings(key, item)
-    elif isinstance(value, dict):
-        for item_key, item in value.items():
-            yield from _iter_strings(item_key, item)
+        return [(key, value)]
+    if isinstance(value, list):
+        return [pair for item in value for pair in _list_strings(key, item)]
+    if isinstance(value, dict):
+        return [pair for item_key, item in value.items() for pair in _list_strings(item_key, item)]
+    return []

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from evolink_flows.core.errors import EvolinkFlowsError
-from evolink_flows.core.row import Binding, ParentField, Reference, Row
+from evolink_flows.core.row import Binding, Kind, ParentField, Reference, Row
 from evolink_flows.core.text import format_count, sanitize_line
 from evolink_flows.core.vendor import ExpectedResult, Vendor
 from evolink_flows.manifest import cells
@@ -69,7 +69,7 @@ def describe_placeholders(
 ) -> dict[str, ExpectedResult]:
     """Return what is known of each file that `bind_placeholders` puts in `row`, by its URL."""
     return {
-        _resolve_bound(vendor, parents, part, binding.column).text: (
+        _build_placeholder_url(part, _get_placeholder_kind(vendor, parents, part, binding.column)): (
             ExpectedResult() if part.index else parents[part.step].expected
         )
         for binding in row.bindings
@@ -165,9 +165,8 @@ def _resolve_bound(
 ) -> Any:
     parent = parents[field.step]
     if field.field == "file":
-        kind = (field.index and vendor.file_kinds.get(column)) or parent.kind
-        extension = _PLACEHOLDER_EXTENSIONS[kind]
-        url = f"{PLACEHOLDER_URL}{field.step}/{field.index}.{extension}"
+        kind = _get_placeholder_kind(vendor, parents, field, column)
+        url, extension = _build_placeholder_url(field, kind), _PLACEHOLDER_EXTENSIONS[kind]
         reference = Reference(url, "", 0, f"{kind}/{extension}", extension)
         return _File(url, Media(reference, parent.duration_seconds), is_stored=False)
     if field.field == "duration_seconds":
@@ -177,6 +176,16 @@ def _resolve_bound(
     if _find_parser(vendor, column) in _NUMBER_PARSERS:
         return _PLACEHOLDER_SECONDS if "duration" in field.key else 1
     return f"{field.key}-of-{field.step}"
+
+
+def _get_placeholder_kind(
+    vendor: Vendor, parents: Mapping[str, ParentBound], field: ParentField, column: str
+) -> Kind:
+    return (field.index and vendor.file_kinds.get(column)) or parents[field.step].kind
+
+
+def _build_placeholder_url(field: ParentField, kind: Kind) -> str:
+    return f"{PLACEHOLDER_URL}{field.step}/{field.index}.{_PLACEHOLDER_EXTENSIONS[kind]}"
 
 
 def _build_error(field: ParentField, cause: str) -> BindingError:

@@ -120,8 +120,10 @@ class RowEvaluator:
         if blockers := [choice for choice in selections.values() if isinstance(choice, Failure)]:
             blocker = next((each for each in blockers if each.code == UPSTREAM_FAILED), blockers[0])
             state = GenerationState(planned, step, planned.row, "blocked", blocker=blocker)
-            if blocker.code != UPSTREAM_FAILED and (
-                message := find_expired_id(self._vendor, planned.row, parents, self.clock())
+            if (
+                parents
+                and blocker.code != UPSTREAM_FAILED
+                and (message := find_expired_id(self._vendor, planned.row, parents, self.clock()))
             ):
                 state.blocker, state.is_refused = Failure(UPSTREAM_FAILED, message), True
             return state

@@ -26,10 +26,12 @@ def find_own_issue(
     issues = [*vendor.iter_file_issues(row, expected)]
     if validates_values:
         # A placeholder stands in for a parent's number or id, so its value says nothing.
-        invented = planned.bindings and {
-            binding.column for binding in planned.bindings if binding.column not in vendor.file_inputs
-        }
-        issues[:0] = [issue for issue in vendor.iter_value_issues(row) if issue.column not in invented]
+        issues[:0] = [
+            issue
+            for issue in vendor.iter_value_issues(row)
+            if issue.column in vendor.file_inputs
+            or all(binding.column != issue.column for binding in planned.bindings)
+        ]
     for name, text in list_unread_paths(row, vendor):
         message = (
             f"{quote_value(text)} is not an image, video or audio file in the manifest's directory or in S3."

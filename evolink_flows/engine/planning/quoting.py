@@ -1,5 +1,6 @@
 """Validate and price the pending generations of one chunk of rows."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -131,20 +132,16 @@ class ChunkQuoter:
         return ParentBound(
             model.kind if isinstance(model, Model) else "image",
             None if None in durations else max(filter(None, durations), default=None),
-            _merge_results(list(itertools.chain(*results))) if is_predicted else ExpectedResult(),
+            _merge_results(frozenset(itertools.chain(*results))) if is_predicted else ExpectedResult(),
         )
 
     def _list_expected_results(self, state: GenerationState) -> list[ExpectedResult]:
+        row = state.row
         if not (pending := state.planned.pending):
-            return [self._vendor.describe_result(state.row, None)]
+            return [self._vendor.describe_result(row, None)]
         return [
             self._vendor.describe_result(
-                replace(
-                    state.row,
-                    model=offer.model,
-                    input=apply_assumed_inputs(state.row.input, offer.price.assumed),
-                ),
-                offer.kind,
+                Row(row.id, offer.model, apply_assumed_inputs(row.input, offer.price.assumed)), offer.kind
             )
             for offer in pending.offers
         ]
@@ -192,7 +189,8 @@ def _get_max_duration(state: GenerationState, results: Sequence[ExpectedResult])
     return None if None in bounds else max(filter(None, bounds))
 
 
-def _merge_results(results: Sequence[ExpectedResult]) -> ExpectedResult:
+@functools.lru_cache(maxsize=256)
+def _merge_results(results: frozenset[ExpectedResult]) -> ExpectedResult:
     """Keep what all `results` agree on, and what no source can change."""
 
     def get_common_value[T](values: Iterable[T]) -> T | None:

@@ -44,6 +44,22 @@ def get_expected_duration(model_id: str, input: Mapping[str, Any]) -> float | No
 
 
 def describe_result(row: Row, kind: Kind | None) -> ExpectedResult:
+    """Most rows of a table differ only in their prompts, so they share one cached result."""
+    settings = tuple([item for item in row.input.items() if item[0] != "prompt"])
+    try:
+        return _describe_settings(row.model, settings, kind)
+    except TypeError:  # A list or an object is not hashable.
+        return _describe_row(row, kind)
+
+
+@functools.lru_cache(maxsize=256)
+def _describe_settings(
+    model_id: str, settings: tuple[tuple[str, Any], ...], kind: Kind | None
+) -> ExpectedResult:
+    return _describe_row(Row("", model_id, dict(settings)), kind)
+
+
+def _describe_row(row: Row, kind: Kind | None) -> ExpectedResult:
     values, traits = flatten_input(row.input), _find_traits(row.model)
     names = {name for name, value in values.items() if value}
     if kind is None and (model := find_model_inputs(row.model)):

@@ -1,5 +1,6 @@
 """Compare a row's reference files with the limits of its model."""
 
+import functools
 import mimetypes
 import posixpath
 from collections.abc import Iterator, Mapping
@@ -18,6 +19,7 @@ from evolink_flows.providers.evolink.inputs.types import FILE_KINDS
 _RATIO_TOLERANCE = 0.01
 _SECONDS_TOLERANCE = 0.2
 """An encoder's padding makes a clip of 15 s last 15.05 s."""
+_UNKNOWN_RESULT = ExpectedResult()
 _NO_LIMITS = FileLimits()
 _INPUTS_WITH_FILES = frozenset(name.partition(".")[0] for name in FILE_KINDS)
 _FORMAT_ALIASES = {"jpeg": "jpg", "tiff": "tif", "heif": "heic", "m4v": "mp4", "opus": "ogg", "apng": "png"}
@@ -40,18 +42,37 @@ class _File(Struct, frozen=True):
 def iter_file_issues(row: Row, expected: Mapping[str, ExpectedResult]) -> Iterator[ValidationIssue]:
     if _INPUTS_WITH_FILES.isdisjoint(row.input):
         return
-    model, values = find_model_inputs(row.model), flatten_input(row.input)
-    for name, value in values.items():
-        limits = model.inputs[name].files if model and name in model.inputs else _NO_LIMITS
-        if limits == _NO_LIMITS and name not in FILE_KINDS:
+    values = flatten_input(row.input)
+    for name, limits in _get_file_limits(row.model).items():
+        if name not in values:
             continue
-        references = (row.references or {}).get(name.partition(".")[0], {})
-        files = [file for text in _iter_strings(value) if (file := _find_file(text, references, expected))]
-        sizes: tuple[Any, ...] = ()
-        if model and (size_input := limits.matches_input):
-            sizes = (values[size_input],) if size_input in values else model.inputs[size_input].values
-        if message := _describe_violation(name, files, limits, sizes):
+        references = row.references.get(name.partition(".")[0], {}) if row.references else {}
+        files = [
+            file
+            for text in _list_strings(values[name])
+            if (file := _find_file(text, references, expected, limits))
+        ]
+        if files and (message := _describe_violation(name, files, limits, _list_sizes(row, limits))):
             yield ValidationIssue(message, column=name)
+
+
+@functools.lru_cache(maxsize=1024)
+def _get_file_limits(model_id: str) -> dict[str, FileLimits]:
+    """The kind of a file is validated in every model, also in one that is newer than the data."""
+    if (model := find_model_inputs(model_id)) is None:
+        return dict.fromkeys(FILE_KINDS, _NO_LIMITS)
+    return {
+        name: limits.files
+        for name, limits in model.inputs.items()
+        if name in FILE_KINDS or limits.files != _NO_LIMITS
+    }
+
+
+def _list_sizes(row: Row, limits: FileLimits) -> tuple[Any, ...]:
+    """Return the sizes of which a file must have one."""
+    if not (name := limits.matches_input) or not (model := find_model_inputs(row.model)):
+        return ()
+    return (row.input[name],) if name in row.input else model.inputs[name].values
 
 
 def _describe_violation(
@@ -129,8 +150,9 @@ def _describe_duration_violation(file: _File, limits: FileLimits) -> str | None:
 
 
 def _find_file(
-    text: str, references: Mapping[str, Reference], expected: Mapping[str, ExpectedResult]
+    text: str, references: Mapping[str, Reference], expected: Mapping[str, ExpectedResult], limits: FileLimits
 ) -> _File | None:
+    """Return None if nothing is known of the file that could violate `limits`."""
     if reference := references.get(text):
         edges = (reference.width, reference.height) if reference.width and reference.height else None
         return _File(
@@ -144,6 +166,8 @@ def _find_file(
             reference.duration_seconds,
         )
     if result := expected.get(text):
+        if result == _UNKNOWN_RESULT:
+            return None
         return _File(
             "the parent's result",
             result.kind,
@@ -154,6 +178,8 @@ def _find_file(
         )
     # A query may select another format, as in photo.tif?format=jpg.
     suffix = "" if "?" in text else "." + text.rpartition(".")[2].lower()
+    if suffix[1:] in limits.formats:
+        return None
     kind = _MEDIA_TYPES.get(suffix, "").partition("/")[0]
     return _File(_format_label(text), kind, suffix[1:]) if kind in ("image", "video", "audio") else None
 
@@ -162,9 +188,8 @@ def _format_label(text: str) -> str:
     return repr(posixpath.basename(text)[:100])
 
 
-def _iter_strings(value: Any) -> Iterator[str]:
+def _list_strings(value: Any) -> list[str]:
     if isinstance(value, str):
-        yield value
-    elif isinstance(value, list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _iter_strings(item)
+        return [value]
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return [text for item in items for text in _list_strings(item)]

@@ -30,7 +30,11 @@ def iter_value_issues(row: Row) -> Iterator[ValidationIssue]:
         if (limits := model.inputs.get(name)) is None:
             if name in _LISTED_INPUTS:
                 yield ValidationIssue(_describe_unknown_input(model, name), column=name)
-        elif name not in _PRICED_CHOICES and (message := _describe_violation(name, value, limits)):
+        elif (
+            value not in limits.values
+            and name not in _PRICED_CHOICES
+            and (message := _describe_violation(name, value, limits))
+        ):
             yield ValidationIssue(message, column=name)
     for name in model.required:
         if name not in values:

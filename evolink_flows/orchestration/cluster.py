@@ -22,7 +22,8 @@ from evolink_flows.core.text import format_count, redact_secrets
 from evolink_flows.engine.interfaces import JobObserver, LocalDownloadExecutor
 from evolink_flows.ledger.codec import PROBE_KEY
 from evolink_flows.providers.http import Http
-from evolink_flows.storage import AwsSettings, Store, open_store
+from evolink_flows.storage import AwsSettings, Store, StorePool
+from evolink_flows.storage.s3_variables import RequestVariables, read_request_variables
 from evolink_flows.transfer.download import (
     MAX_CONCURRENT_DOWNLOADS,
     DownloadRequest,
@@ -40,9 +41,9 @@ _MAX_CONCURRENT_TASK_RUNS = 32
 
 
 @functools.lru_cache(maxsize=8)
-def _open_worker_store(location: str, aws: AwsSettings | None) -> Store:
+def _open_worker_store(location: str, aws: AwsSettings | None, variables: RequestVariables) -> Store:
     """Creating an S3 client takes about 0.1 s, so a worker process reuses its stores between task runs."""
-    return open_store(location, aws)
+    return StorePool(aws, variables).open_store(location)
 
 
 class _Transfer:
@@ -52,12 +53,13 @@ class _Transfer:
         self, location: str, aws: AwsSettings | None, requests: Sequence[DownloadRequest] = ()
     ) -> None:
         self.location, self.aws, self.requests = location, aws, requests
+        self.variables = read_request_variables()  # A worker must encrypt as the flow run does.
 
 
 @task(name="transfer", cache_policy=NO_CACHE, persist_result=False)
 def transfer_files(transfer: _Transfer) -> tuple[DownloadResult, ...]:
     """Download, check and store the files of `transfer.requests`."""
-    store = _open_worker_store(transfer.location, transfer.aws)
+    store = _open_worker_store(transfer.location, transfer.aws, transfer.variables)
     requests = [dataclasses.replace(request, store=store) for request in transfer.requests]
 
     async def download_all() -> tuple[DownloadResult, ...]:
@@ -70,7 +72,7 @@ def transfer_files(transfer: _Transfer) -> tuple[DownloadResult, ...]:
 @task(name="check-cluster", cache_policy=NO_CACHE, persist_result=False)
 def probe_store(transfer: _Transfer) -> None:
     """Raise `StorageError` if this worker cannot write to the destination."""
-    _open_worker_store(transfer.location, transfer.aws).write(PROBE_KEY, b"probe")
+    _open_worker_store(transfer.location, transfer.aws, transfer.variables).write(PROBE_KEY, b"probe")
 
 
 class ClusterDownloadExecutor(LocalDownloadExecutor):

@@ -6,6 +6,11 @@ from pathlib import Path
 from evolink_flows.core.errors import InputError
 from evolink_flows.storage.local import LocalStore
 from evolink_flows.storage.protocol import AwsSettings, ObjectInfo, Store
+from evolink_flows.storage.s3_variables import (
+    RequestVariables,
+    parse_request_settings,
+    read_request_variables,
+)
 lazy from evolink_flows.storage.s3 import S3Store
 lazy from evolink_flows.storage.s3_clients import Connection
 
@@ -15,8 +20,10 @@ __all__ = ["AwsSettings", "ObjectInfo", "Store", "StorePool", "open_store", "res
 class StorePool:
     """Open stores that share one connection per bucket. A new connection costs about 0.1 s and one request."""
 
-    def __init__(self, aws: AwsSettings | None = None) -> None:
+    def __init__(self, aws: AwsSettings | None = None, variables: RequestVariables | None = None) -> None:
+        """`variables` are another process's `read_request_variables()`, to use in place of this one's."""
         self._aws = aws or AwsSettings()
+        self._variables = read_request_variables() if variables is None else variables
         self._connections: dict[str, Connection] = {}
 
     def open_store(self, location: str) -> Store:
@@ -25,7 +32,8 @@ class StorePool:
             bucket, _, prefix = location[len("s3://") :].partition("/")
             if not bucket:
                 raise InputError(f"{location!r} names no bucket. Write s3://bucket/prefix.")
-            connection = self._connections.setdefault(bucket, Connection(bucket, self._aws))
+            settings = parse_request_settings(self._variables)
+            connection = self._connections.setdefault(bucket, Connection(bucket, self._aws, settings))
             return S3Store(bucket, prefix.strip("/"), connection)
         if not location.strip() or re.match(r"s3:|[a-z][a-z0-9+]+:/", location, re.IGNORECASE):
             raise InputError(f"{location!r} is neither s3://bucket/prefix nor a directory.")

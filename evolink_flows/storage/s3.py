@@ -7,7 +7,7 @@ does the rest, and repeats any request that obstore fails, so it alone retries a
 import mimetypes
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import IO, Any
@@ -17,7 +17,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from evolink_flows.storage.protocol import CHUNK_BYTES, DEFAULT_MEDIA_TYPE, Body, ObjectInfo, Store
 from evolink_flows.storage.s3_clients import OBSTORE_ERRORS, Clients, Connection
-from evolink_flows.storage.s3_errors import build_storage_error, get_status
+from evolink_flows.storage.s3_errors import build_storage_error, get_status, is_transient
 
 _MAX_CONFLICT_ATTEMPTS = 5
 _PAGE_SIZE = 1000
@@ -46,13 +46,13 @@ class S3Store:
                     if "<Code>NoSuchKey</Code>" in str(error):
                         return None
             try:
-                return clients.botocore.get_object(Bucket=self.bucket, Key=path)["Body"].read()
+                return self._call_with_customer_key(clients.botocore.get_object, Key=path)["Body"].read()
             except clients.botocore.exceptions.NoSuchKey:
                 return None
 
     def stream(self, key: str) -> Iterator[bytes]:
         with self._connect("read", key) as clients:
-            response = clients.botocore.get_object(Bucket=self.bucket, Key=self._build_path(key))
+            response = self._call_with_customer_key(clients.botocore.get_object, Key=self._build_path(key))
             with closing(response["Body"]) as body:
                 yield from body.iter_chunks(CHUNK_BYTES)
 
@@ -60,7 +60,9 @@ class S3Store:
         """A missing bucket also gives None, because a response to HEAD has no error code."""
         with self._connect("read", key) as clients:
             try:
-                response = clients.botocore.head_object(Bucket=self.bucket, Key=self._build_path(key))
+                response = self._call_with_customer_key(
+                    clients.botocore.head_object, Key=self._build_path(key)
+                )
             except ClientError as error:
                 if get_status(error) == 404:
                     return None
@@ -138,7 +140,14 @@ class S3Store:
     def _copy_on_server(self, clients: Clients, source: Any, path: str, overwrite: bool) -> bool:
         condition: dict[str, Any] = {} if overwrite else {"IfNoneMatch": "*"}
         try:
-            clients.botocore.copy_object(Bucket=self.bucket, Key=path, CopySource=source, **condition)
+            self._call_with_customer_key(
+                clients.botocore.copy_object,
+                key_prefix="CopySource",
+                Key=path,
+                CopySource=source,
+                **condition,
+                **self.connection.settings.write_parameters,
+            )
         except ClientError as error:
             if overwrite or get_status(error) not in (412, 501):
                 raise
@@ -189,12 +198,26 @@ class S3Store:
                 Body=body,
                 ContentType=media_type,
                 **condition,
+                **self.connection.settings.write_parameters,
             )
         except ClientError as error:
             if overwrite or get_status(error) != 412:
                 raise
             return False
         return True
+
+    def _call_with_customer_key[T](
+        self, operation: Callable[..., T], key_prefix: str = "", **parameters: Any
+    ) -> T:
+        """Call an operation that reads an object. S3 refuses an SSE-C key for an object that has none."""
+        if customer_key := self.connection.settings.customer_key:
+            key_parameters = {key_prefix + name: value for name, value in customer_key.items()}
+            try:
+                return operation(Bucket=self.bucket, **parameters, **key_parameters)
+            except ClientError as error:
+                if get_status(error) != 400 or is_transient(error):
+                    raise
+        return operation(Bucket=self.bucket, **parameters)
 
     def _list_pages(self, prefix: str, after: str = "", **parameters: Any) -> Iterator[Any]:
         with self._connect("list", prefix) as clients:

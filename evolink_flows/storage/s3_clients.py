@@ -22,6 +22,7 @@ from obstore.exceptions import BaseError
 
 from evolink_flows.storage.protocol import AwsSettings
 from evolink_flows.storage.s3_errors import is_transient
+from evolink_flows.storage.s3_variables import RequestSettings, read_request_variables
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -45,24 +46,25 @@ class Clients:
 
 
 class Connection:
-    """Create the clients of `bucket` on first use. An unpickled copy creates its own."""
+    """Create the clients of `bucket` on first use. An unpickled copy creates its own, with equal `settings`."""
 
-    def __init__(self, bucket: str, aws: AwsSettings) -> None:
+    def __init__(self, bucket: str, aws: AwsSettings, settings: RequestSettings) -> None:
         self.bucket = bucket
         self.aws = aws
+        self.settings = settings
         self._lock = threading.Lock()
         self._clients: Clients | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Connection, (self.bucket, self.aws)
+        return Connection, (self.bucket, self.aws, self.settings)
 
     def get_clients(self) -> Clients:
         with self._lock:
-            self._clients = self._clients or _create_clients(self.bucket, self.aws)
+            self._clients = self._clients or _create_clients(self.bucket, self.aws, self.settings)
             return self._clients
 
 
-def _create_clients(bucket: str, aws: AwsSettings) -> Clients:
+def _create_clients(bucket: str, aws: AwsSettings, settings: RequestSettings) -> Clients:
     session = botocore.session.Session(profile=aws.profile_name)
     if aws.region_name:
         session.set_config_variable("region", aws.region_name)
@@ -70,15 +72,28 @@ def _create_clients(bucket: str, aws: AwsSettings) -> Clients:
         session.set_credentials(aws.aws_access_key_id, aws.aws_secret_access_key, aws.aws_session_token)
     if (credentials := session.get_credentials()) is None:
         raise NoCredentialsError
+    if settings.is_requester_paying:
+        session.register("before-sign.s3", _accept_requester_charge)
     client = _create_botocore_client(session, aws)
     if (region := _get_bucket_region(client, bucket)) != client.meta.region_name:
         client = _create_botocore_client(session, aws, region)
+    if settings != RequestSettings() or read_request_variables():
+        # obstore cannot be told to ignore these variables. With one client, all objects are written alike.
+        return Clients(client, None, credentials)
     verify = aws.verify
     if verify is None:
         verify = session.get_config_variable("ca_bundle") or os.getenv("REQUESTS_CA_BUNDLE", True)
     with suppress(*OBSTORE_ERRORS):
         return Clients(client, _create_obstore_client(client, bucket, credentials, verify), credentials)
     return Clients(client, None, credentials)
+
+
+def _accept_requester_charge(**event: Any) -> None:
+    request = event["request"]
+    if request.context.get("is_presign_request"):
+        request.params["x-amz-request-payer"] = "requester"  # A browser or a provider sends no such header.
+    elif "x-amz-request-payer" not in request.headers:
+        request.headers["x-amz-request-payer"] = "requester"
 
 
 def _create_botocore_client(

@@ -1,5 +1,7 @@
 """Translate botocore's exceptions to `StorageError`."""
 
+import re
+
 from botocore import exceptions
 
 from evolink_flows.core.errors import StorageError
@@ -8,10 +10,16 @@ from evolink_flows.core.text import redact_secrets
 _MESSAGES = {
     "NoSuchBucket": "the bucket does not exist. Check its name, or create it",
     "NoSuchKey": "there is no such object",
-    "AccessDenied": "access is denied. These credentials need s3:GetObject, s3:PutObject and s3:ListBucket",
     "NotImplemented": "this store has no conditional writes (If-None-Match), which keep rows from being "
     "bought twice. Use a store that has them, or a directory",
 }
+_S3_DENIAL = "access is denied. These credentials need s3:GetObject, s3:PutObject and s3:ListBucket"
+_KMS_DENIAL = (
+    "access to the KMS key is denied. These credentials need kms:GenerateDataKey and kms:Decrypt on it, "
+    "and the key's policy must allow them"
+)
+_KMS_MESSAGE = re.compile(r"\bkms:|customer master key|KMS key")
+"""S3 reports a KMS denial as `AccessDenied` too, so only the message tells them apart."""
 _TRANSIENT_STATUSES = frozenset([408, 409, 429])
 _TRANSIENT_CODES = frozenset(
     [
@@ -19,6 +27,7 @@ _TRANSIENT_CODES = frozenset(
         "ExpiredToken",
         "IncompleteBody",
         "InternalError",
+        "KMS.ThrottlingException",
         "RequestTimeout",
         "SlowDown",
         "ThrottlingException",
@@ -56,5 +65,17 @@ def build_storage_error(action: str, url: str, error: Exception) -> StorageError
     if isinstance(error, exceptions.NoCredentialsError):
         cause = "no AWS credentials were found. Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and its secret"
     elif isinstance(error, exceptions.ClientError):
-        cause = _MESSAGES.get(get_code(error), cause)
+        cause = _describe_client_error(error) or cause
     return StorageError(f"Cannot {action} {url}: {cause}.", is_transient=is_transient(error))
+
+
+def _describe_client_error(error: exceptions.ClientError) -> str | None:
+    code = get_code(error)
+    message = redact_secrets(error.response.get("Error", {}).get("Message") or "").rstrip(".")
+    if code in ("AccessDenied", "KMS.AccessDeniedException"):
+        cause = _KMS_DENIAL if code.startswith("KMS.") or _KMS_MESSAGE.search(message) else _S3_DENIAL
+    elif code.startswith("KMS."):
+        cause = f"the KMS key cannot be used ({code})"
+    else:
+        return _MESSAGES.get(code)
+    return cause if message in ("", "Access Denied") else f"{cause}. S3 reports: {message}"

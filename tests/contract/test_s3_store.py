@@ -22,6 +22,9 @@ from tests.support.proxy import LoopbackProxy, set_proxy_variables
 from tests.support.tls import create_server_context
 
 CONFLICT = (409, "ConditionalRequestConflict")
+KEY_ARN = "arn:aws:kms:us-east-1:123456789012:key/1234abcd-12ab-34cd-56ef-1234567890ab"
+DENIAL = "User: arn:aws:iam::123456789012:user/flows is not authorized to perform:"
+KMS_PERMISSIONS = "need kms:GenerateDataKey and kms:Decrypt"
 
 
 class ScriptedHandler(BaseHTTPRequestHandler):
@@ -41,7 +44,8 @@ class ScriptedHandler(BaseHTTPRequestHandler):
         )
         responses = self.server.responses
         status, code = responses.pop(0) if len(responses) > 1 else responses[0]
-        self.send_body(status, f"<Error><Code>{code}</Code></Error>".encode() if code else b"")
+        error = f"<Error><Code>{code}</Code><Message>{self.server.message}</Message></Error>"
+        self.send_body(status, error.encode() if code else b"")
 
     def send_body(self, status, body):
         self.send_response(status)
@@ -58,6 +62,7 @@ class ScriptedHandler(BaseHTTPRequestHandler):
 def serve_s3(tls_context=None):
     with ThreadingHTTPServer(("127.0.0.1", 0), ScriptedHandler) as server:
         server.responses, server.requests, server.headers, server.head_count = [(200, None)], [], {}, 0
+        server.message = ""
         server.url = f"{'https' if tls_context else 'http'}://127.0.0.1:{server.server_port}"
         if tls_context:
             server.socket = tls_context.wrap_socket(server.socket, server_side=True)
@@ -109,6 +114,8 @@ def test_conflict_is_retried_until_the_outcome_is_known(server, wrap_body, last,
         (500, "InternalError", True),
         (400, "RequestTimeout", True),
         (400, "ExpiredToken", True),
+        (400, "KMS.ThrottlingException", True),
+        (400, "KMS.DisabledException", False),
         (403, "AccessDenied", False),
         (404, "NoSuchBucket", False),
         (501, "NotImplemented", False),
@@ -119,6 +126,28 @@ def test_error_is_classified(server, status, code, is_transient):
     with pytest.raises(StorageError, match="Cannot write s3://bucket/a: ") as caught:
         open_store("s3://bucket").put_if_absent("a", b"content")
     assert caught.value.is_transient is is_transient
+
+
+@pytest.mark.parametrize(
+    ("code", "message", "expected"),
+    [
+        ("AccessDenied", f"{DENIAL} kms:GenerateDataKey on resource: {KEY_ARN}", KMS_PERMISSIONS),
+        (
+            "AccessDenied",
+            "The ciphertext refers to a customer master key that does not exist",
+            KMS_PERMISSIONS,
+        ),
+        ("KMS.AccessDeniedException", f"{DENIAL} kms:Decrypt", KMS_PERMISSIONS),
+        ("KMS.DisabledException", f"{KEY_ARN} is disabled", "the KMS key cannot be used"),
+        ("AccessDenied", f"{DENIAL} s3:PutObject with an explicit deny", "need s3:GetObject, s3:PutObject"),
+    ],
+)
+def test_denial_names_its_cause(server, code, message, expected):
+    server.responses, server.message = [(403, code)], message
+    with pytest.raises(StorageError, match=expected) as caught:
+        open_store("s3://bucket").write("a", b"content")
+    assert message in str(caught.value)
+    assert ("s3:ListBucket" in str(caught.value)) == ("s3:" in message)
 
 
 def test_server_that_rejects_the_checksum_algorithm_receives_the_object(server):

@@ -11,6 +11,7 @@ from evolink_flows.core.row import compute_row_hash
 from evolink_flows.engine.queries.results import iter_results
 from evolink_flows.ledger import codec, format_1
 from evolink_flows.manifest import ManifestOptions, load_manifest
+from evolink_flows.providers import get_vendor
 from evolink_flows.report.results import build_result_line
 from evolink_flows.transfer.object_keys import build_media_stem
 from tests.simulation.simulation import Simulation
@@ -65,7 +66,7 @@ def simulation():
 
 @pytest.mark.parametrize(("vendor", "cells", "expected"), IDENTITIES)
 def test_row_hashes_match_released_values(vendor, cells, expected):
-    (row,) = load_manifest([cells], ManifestOptions(), vendor=vendor).rows
+    (row,) = load_manifest([cells], ManifestOptions(), vendor=get_vendor(vendor)).rows
     assert compute_row_hash(vendor, row) == expected
 
 

@@ -1,103 +1,80 @@
-"""Runs the built-in checks `decode`, `blank`, `aspect_ratio` and `duration` on one file."""
+"""The built-in checks that need only a task's files: all but `duplicate`."""
 
-import os
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import IO
+from collections.abc import Iterator, Sequence
 
-from evolink_flows.checks.decoding import measure_file
-from evolink_flows.checks.formats import get_media_kind
-from evolink_flows.checks.measurement import (
-    CorruptMediaError,
-    Measurement,
-    UnsupportedMediaError,
-    describe_exception,
-)
+from evolink_flows.checks.outcomes import merge_outcomes
 from evolink_flows.checks.request import ASPECT_RATIO_TOLERANCE, CheckRequest, get_duration_tolerance
-from evolink_flows.checks.thumbnails import is_thumbnail_required
 from evolink_flows.core.result import CheckOutcome
 from evolink_flows.core.row import Kind
-from evolink_flows.core.text import redact_secrets
+from evolink_flows.media import TEXT_EXTENSIONS, CorruptMediaError, MediaInfo
 
 _ROUNDING_MARGIN = 1e-9
+_KIND_NAMES: frozendict[Kind, str] = frozendict({"video": "a video", "audio": "audio", "image": "an image"})
+"""In the order in which a task's main result is looked for."""
+_BLANK_REASONS = frozendict(
+    image="The image is one flat colour.", video="The video is one flat colour.", audio="The audio is silent."
+)
 
 
-@dataclass(frozen=True)
-class Inspection:
-    width: int | None = None
-    """As displayed, after rotation."""
-    height: int | None = None
-    duration_seconds: float | None = None
-    outcomes: tuple[CheckOutcome, ...] = ()
-    """Only the checks that apply to the file."""
-    thumbnail: bytes | None = field(default=None, repr=False)
-
-
-def inspect_file(file: IO[bytes], extension: str, request: CheckRequest) -> Inspection:
-    """Measure and check the seekable `file`, and rewind it. Blocks, and never raises for any content."""
-    kind = get_media_kind(extension)
-    is_ignored = kind == "image" and request.ignores_images
-    measurement, error = measure_file(
-        file,
-        extension,
-        decode=not is_ignored and not request.skipped >= {"decode", "blank"},
-        thumbnail=is_thumbnail_required(extension, file.seek(0, os.SEEK_END)),
+def check_files(files: Sequence[MediaInfo], request: CheckRequest) -> tuple[CheckOutcome, ...]:
+    """Return one outcome for each check that applies. Covers, last frames and subtitles are not checked."""
+    kinds = {info.format.kind for info in files}
+    main_kind = request.kind if request.kind and request.kind in kinds else None
+    main_kind = main_kind or next((kind for kind in _KIND_NAMES if kind in kinds), None)
+    outcomes = merge_outcomes(
+        _check_file(info, request)
+        for info in files
+        if info.format.kind in (main_kind, None) and info.format.extension not in TEXT_EXTENSIONS
     )
-    if measurement.duration_seconds is not None:
-        measurement.duration_seconds = round(measurement.duration_seconds, 3)
-    if kind == "video" and measurement.is_decoded and measurement.width is None:
-        kind = "audio"  # An MP4 or WebM container with no video stream.
-    outcomes = () if is_ignored else _run_checks(kind, extension, measurement, error, request)
-    return Inspection(
-        measurement.width,
-        measurement.height,
-        measurement.duration_seconds,
-        tuple(outcome for outcome in outcomes if outcome.name not in request.skipped),
-        measurement.thumbnail,
-    )
+    if request.kind and files:
+        outcomes += (_check_kind(files, request.kind),)
+    return tuple(outcome for outcome in outcomes if outcome.name not in request.skipped)
 
 
-def _run_checks(
-    kind: Kind | None,
-    extension: str,
-    measurement: Measurement,
-    error: Exception | None,
-    request: CheckRequest,
-) -> Iterator[CheckOutcome]:
-    yield _check_decode(extension, measurement, error)
-    if kind in ("image", "audio"):
-        yield _check_blank(kind, measurement)
+def _check_file(info: MediaInfo, request: CheckRequest) -> Iterator[CheckOutcome]:
+    kind = info.format.kind
+    yield _check_decode(info)
+    if kind:
+        yield _check_blank(info, kind)
     if request.aspect_ratio is not None and kind != "audio":
         may_keep_source_shape = request.is_edit or (request.has_source and kind == "video")
-        yield _check_aspect_ratio(measurement, request.aspect_ratio, may_keep_source_shape)
+        yield _check_aspect_ratio(info, request.aspect_ratio, may_keep_source_shape)
     if request.duration_seconds is not None and kind != "image":
-        yield _check_duration(measurement, request.duration_seconds, request)
+        yield _check_duration(info, request.duration_seconds, request)
+    if info.picture_seconds and info.duration_seconds:
+        yield from _check_picture_duration(info.picture_seconds, info.duration_seconds, request)
 
 
-def _check_decode(extension: str, measurement: Measurement, error: Exception | None) -> CheckOutcome:
-    if isinstance(error, CorruptMediaError):
-        reason = redact_secrets(f"The file does not decode as {extension}: {error}.")
+def _check_kind(files: Sequence[MediaInfo], expected: Kind) -> CheckOutcome:
+    if any(info.format.kind == expected or (expected == "audio" and info.has_sound) for info in files):
+        return CheckOutcome("kind", "passed")
+    if any(not info.format.kind and info.format.extension not in TEXT_EXTENSIONS for info in files):
+        return CheckOutcome("kind", "unchecked", reason="A file's format is not a known media format.")
+    kind, extension = files[0].format.kind, files[0].format.extension
+    actual = _KIND_NAMES[kind] if kind else "text"
+    reason = f"The result is {actual} ({extension}), but {_KIND_NAMES[expected]} was requested."
+    return CheckOutcome("kind", "failed", reason=reason)
+
+
+def _check_decode(info: MediaInfo) -> CheckOutcome:
+    if isinstance(info.error, CorruptMediaError):
+        reason = f"The file does not decode as {info.format.extension}: {info.error}."
         return CheckOutcome("decode", "failed", reason=reason)
-    if measurement.is_decoded:
-        return CheckOutcome("decode", "passed")
-    if error is None or isinstance(error, UnsupportedMediaError):
-        return CheckOutcome("decode", "unchecked", reason=str(error) if error else None)
-    return CheckOutcome("decode", "unchecked", reason=describe_exception(error))
+    if info.error:
+        return CheckOutcome("decode", "unchecked", reason=str(info.error))
+    return CheckOutcome("decode", "passed")
 
 
-def _check_blank(kind: Kind, measurement: Measurement) -> CheckOutcome:
-    if measurement.is_blank is None:
+def _check_blank(info: MediaInfo, kind: Kind) -> CheckOutcome:
+    if info.is_blank is None:
         return CheckOutcome("blank", "unchecked", reason="The content was not fully decoded.")
-    if measurement.is_blank:
-        reason = "The image is one flat colour." if kind == "image" else "The audio is silent."
-        return CheckOutcome("blank", "failed", reason=reason)
+    if info.is_blank:
+        return CheckOutcome("blank", "failed", reason=_BLANK_REASONS[kind])
     return CheckOutcome("blank", "passed")
 
 
-def _check_aspect_ratio(
-    measurement: Measurement, expected: float, may_keep_source_shape: bool
-) -> CheckOutcome:
-    width, height = measurement.width, measurement.height
+def _check_aspect_ratio(info: MediaInfo, expected: float, may_keep_source_shape: bool) -> CheckOutcome:
+    width, height = info.width, info.height
     if not (width and height):
         return CheckOutcome("aspect_ratio", "unchecked", reason="The dimensions could not be read.")
     if abs(width / height / expected - 1) <= ASPECT_RATIO_TOLERANCE + _ROUNDING_MARGIN:
@@ -108,8 +85,8 @@ def _check_aspect_ratio(
     return CheckOutcome("aspect_ratio", "failed", reason=reason)
 
 
-def _check_duration(measurement: Measurement, expected: float, request: CheckRequest) -> CheckOutcome:
-    if (actual := measurement.duration_seconds) is None:
+def _check_duration(info: MediaInfo, expected: float, request: CheckRequest) -> CheckOutcome:
+    if (actual := info.duration_seconds) is None:
         return CheckOutcome("duration", "unchecked", reason="The duration could not be read.")
     if abs(actual - expected) <= get_duration_tolerance(expected) + _ROUNDING_MARGIN:
         return CheckOutcome("duration", "passed")
@@ -119,3 +96,12 @@ def _check_duration(measurement: Measurement, expected: float, request: CheckReq
             "duration", "unchecked", reason=f"{reason} It may depend on the source's duration."
         )
     return CheckOutcome("duration", "failed", reason=reason)
+
+
+def _check_picture_duration(
+    picture_seconds: float, total_seconds: float, request: CheckRequest
+) -> Iterator[CheckOutcome]:
+    if total_seconds - picture_seconds > get_duration_tolerance(total_seconds) + _ROUNDING_MARGIN:
+        reason = f"The picture lasts {picture_seconds:g} s, but the sound lasts {total_seconds:g} s."
+        # An edit may keep the streams of its source.
+        yield CheckOutcome("duration", "unchecked" if request.is_edit else "failed", reason=reason)

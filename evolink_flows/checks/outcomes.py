@@ -5,7 +5,7 @@ from itertools import chain
 
 from evolink_flows.core.result import CheckOutcome
 
-BUILT_IN_CHECKS = ("decode", "blank", "aspect_ratio", "duration", "duplicate")
+BUILT_IN_CHECKS = ("decode", "kind", "blank", "aspect_ratio", "duration", "duplicate")
 
 _STATUSES_BY_SEVERITY = ("passed", "unchecked", "error", "failed")
 

@@ -30,8 +30,6 @@ class CheckRequest:
     """The result may keep the shape and the duration of its source."""
     may_be_longer: bool = False
     """The result may include a source video, as an extension does."""
-    ignores_images: bool = False
-    """The result is video or audio, so an image is a cover or a last frame and is not checked."""
 
     @property
     def has_expectations(self) -> bool:
@@ -56,7 +54,6 @@ def build_check_request(
         has_source=expected.has_source,
         is_edit=expected.is_edit,
         may_be_longer=expected.may_be_longer,
-        ignores_images=expected.kind in ("video", "audio"),
     )
 
 

@@ -17,12 +17,11 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from evolink_flows.checks.formats import get_extension, get_media_kind
-from evolink_flows.checks.measurement import describe_exception
 from evolink_flows.checks.outcomes import merge_outcomes
 from evolink_flows.core.errors import StorageError
 from evolink_flows.core.result import DEFAULT_STEP_NAME, CheckOutcome, StoredFile
-from evolink_flows.core.text import redact_secrets
+from evolink_flows.core.text import describe_exception, redact_secrets
+from evolink_flows.media import get_extension, get_media_kind
 from evolink_flows.storage.protocol import Store
 
 CHECK_TIMEOUT_SECONDS = 120.0

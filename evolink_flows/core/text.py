@@ -98,3 +98,7 @@ def _split_query(url: str) -> tuple[str, list[tuple[str, str]], str]:
 
 def _join_query(address: str, parameters: list[str], fragment: str) -> str:
     return address + (f"?{'&'.join(parameters)}" if parameters else "") + fragment
+
+
+def describe_exception(error: BaseException) -> str:
+    return redact_secrets(f"{type(error).__name__}: {error}".removesuffix(": "))

@@ -3,18 +3,17 @@
 import re
 from typing import Any
 
-import filetype
 from msgspec.structs import replace
 
 from evolink_flows.core.row import Row
 from evolink_flows.core.vendor import FILE_TYPES, MIXED_FILE_TYPES, Vendor
+from evolink_flows.media import MEDIA_EXTENSIONS
 
 type References = list[tuple[str, str]]
 """The dotted input name and the text of each URL or path."""
 
 HTTP_URL = re.compile(r"https?://", re.IGNORECASE)
-_MEDIA_SUFFIXES = (".jpeg", *(f".{file_type.extension}" for file_type in filetype.types))
-_OTHER_MEDIA_SUFFIXES = (".svg", ".tiff", ".heif", ".opus")
+_MEDIA_SUFFIXES = tuple(f".{extension}" for extension in MEDIA_EXTENSIONS)
 _FILE_KEY = re.compile(r"(?:^|[_.])(?:url|image|video|audio|mask|frame|reference)s?$")
 _EXPLICIT_PATH_PREFIXES = ("./", "s3://")
 
@@ -65,7 +64,7 @@ def _is_reference(vendor: Vendor, name: str, key: str, text: str) -> bool:
     input_type = vendor.input_types.get(name)
     if input_type not in FILE_TYPES:
         return (
-            text.lower().endswith(_MEDIA_SUFFIXES + _OTHER_MEDIA_SUFFIXES)
+            text.lower().endswith(_MEDIA_SUFFIXES)
             and not HTTP_URL.match(text)
             and (text.startswith(_EXPLICIT_PATH_PREFIXES) or bool(_FILE_KEY.search(key)))
         )

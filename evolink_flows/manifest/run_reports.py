@@ -5,14 +5,13 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import filetype
-
 from evolink_flows.core.text import format_count
 from evolink_flows.core.validation import ValidationIssue
 from evolink_flows.manifest.formulas import unescape_formula
 from evolink_flows.manifest.options import ManifestOptions
 from evolink_flows.manifest.table import Record, Table, build_file_error, normalize_header
 from evolink_flows.manifest.templates import find_placeholders
+from evolink_flows.media import get_media_kind
 
 ERROR_CODE, ERROR_MESSAGE = "meta.error_code", "meta.error_message"
 """The columns that `failed.csv` adds to a manifest."""
@@ -29,9 +28,6 @@ _OPTIONAL_REPORT_COLUMNS = frozenset([
     "parentids",
 ])  # fmt: skip
 """Also report columns, but read if `keep` or a template names them."""
-_KINDS_BY_EXTENSION = frozendict(
-    {file_type.extension: file_type.mime.partition("/")[0] for file_type in filetype.types}
-)
 
 
 def peek_column_names(table: Table) -> set[str]:
@@ -95,8 +91,8 @@ def convert_results(results: Table, options: ManifestOptions) -> tuple[Table, li
                 name: cell for name, cell in record.items() if normalize_header(name) not in omitted_names
             }
             if not has_file_template:
-                kind = _KINDS_BY_EXTENSION.get(file.rpartition(".")[2].strip().lower(), "")
-                if kind not in _REFERENCE_COLUMNS:
+                kind = get_media_kind(file.rpartition(".")[2].strip().lower())
+                if kind is None:
                     message = (
                         "The file is not an image, video or audio file. Use {file} in `defaults` to send it."
                     )

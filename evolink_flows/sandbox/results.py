@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from fractions import Fraction
+from pathlib import Path
 
 from .books import Task
 from .dimensions import fit_ratio, resolve_dimensions
 from .markers import DEFECT_KINDS, parse_markers
-from .samples import DEFAULT_DIMENSIONS, Sample
+from .samples import DEFAULT_DIMENSIONS, Sample, measure_dimensions, measure_duration
 from .samples.photo import PHOTO_EDGE, PHOTO_FORMATS
 from .settings import Faults, Options
 
@@ -28,6 +29,12 @@ class SampleFactory:
     ) -> Sample:
         """Return the specification that all of `task`'s files share, and set `task.defect`."""
         kind, prompt = task.kind, str(task.input.get("prompt", ""))
+        if faults.result_file:
+            content = Path(faults.result_file).read_bytes()
+            seconds = measure_duration(content) or seconds
+            return Sample(
+                kind, prompt, seconds=seconds, dimensions=measure_dimensions(content), content=content
+            )
         self._task_counts[prompt] += 1
         task.defect = self._choose_defect(task, self._task_counts[prompt])
         if task.defect == "placeholder":

@@ -1,97 +1,55 @@
-"""Validate, inspect and store one file. Every function here blocks."""
+"""Inspect and store one file. Every function here blocks."""
 
-import os
-import threading
 from contextlib import closing, suppress
 from typing import NamedTuple
 
-from evolink_flows.checks import CheckRequest, Inspection, build_thumbnail_key, inspect_file
-from evolink_flows.checks.formats import get_extension
 from evolink_flows.core.errors import StorageError
-from evolink_flows.core.result import CheckOutcome, StoredFile
+from evolink_flows.core.result import StoredFile
+from evolink_flows.media import MediaInfo, build_thumbnail_key, get_extension, read_media
 from evolink_flows.storage import Store
-from evolink_flows.transfer.completeness import is_complete
-from evolink_flows.transfer.content_type import HEADER_BYTES, FileFormat, InvalidContentError, detect_format
 from evolink_flows.transfer.object_keys import build_media_key
 from evolink_flows.transfer.spool import Spool
 
-MAX_CONCURRENT_DECODES = min(os.process_cpu_count() or 1, 8)
-
-_DECODE_SEMAPHORE = threading.BoundedSemaphore(MAX_CONCURRENT_DECODES)
-"""One per process, like the memory that decoded pixels take."""
+_UNKNOWN_FORMAT_WARNING = "The file's format is unknown; check it."
 
 
 class InspectedFile(NamedTuple):
     file: StoredFile
-    outcomes: tuple[CheckOutcome, ...] = ()
+    info: MediaInfo
 
 
-def store_download(
-    store: Store, stem: str, file_index: int, spool: Spool, content_type: str, checks: CheckRequest
-) -> InspectedFile:
-    """Write the body in `spool`, replacing any object at its key. Raises `InvalidContentError`."""
-    with closing(spool):
+def store_file(store: Store, stem: str, file_index: int, spool: Spool, info: MediaInfo) -> InspectedFile:
+    """Write the body in `spool`, replacing any object at its key."""
+    key = build_media_key(stem, file_index, info.format.extension)
+    store.write(key, spool.get_body(), info.format.media_type)
+    return _finalize_file(store, key, spool, info)
+
+
+def inspect_object(store: Store, key: str, raw_format: str | None) -> InspectedFile:
+    with closing(Spool()) as spool:
+        for chunk in store.stream(key):
+            spool.append(chunk)
+            if spool.needs_flush:
+                spool.flush()
         spool.finish()
-        file_format = _validate_content(spool, content_type)
-        inspection = _inspect_spool(spool, file_format.extension, checks)
-        key = build_media_key(stem, file_index, file_format.extension)
-        store.write(key, spool.get_body(), file_format.media_type)
-    return _finalize_file(store, key, spool, file_format.warning, inspection)
+        info = read_media(spool.get_file(), announced_extension=get_extension(key), raw_format=raw_format)
+    return _finalize_file(store, key, spool, info)
 
 
-def adopt_object(store: Store, key: str, checks: CheckRequest) -> InspectedFile:
-    """Describe an object that an earlier run wrote. Raises `InvalidContentError` unless it is complete."""
-    with closing(Spool()) as spool:
-        _read_object(store, key, spool)
-        file_format = _validate_content(spool, "a stored object")
-        if not key.endswith(f".{file_format.extension}"):
-            raise InvalidContentError(f"The content of {key} does not match its extension.")
-        inspection = _inspect_spool(spool, file_format.extension, checks)
-    return _finalize_file(store, key, spool, file_format.warning, inspection)
-
-
-def inspect_object(store: Store, file: StoredFile, checks: CheckRequest) -> InspectedFile:
-    with closing(Spool()) as spool:
-        _read_object(store, file.path, spool)
-        inspection = _inspect_spool(spool, get_extension(file.path), checks)
-    return _finalize_file(store, file.path, spool, file.warning, inspection)
-
-
-def _read_object(store: Store, key: str, spool: Spool) -> None:
-    for chunk in store.stream(key):
-        spool.append(chunk)
-        if spool.needs_flush:
-            spool.flush()
-    spool.finish()
-
-
-def _validate_content(spool: Spool, content_type: str) -> FileFormat:
-    with spool.map_bytes() as data:
-        file_format = detect_format(data[:HEADER_BYTES], content_type)
-        if not is_complete(data, file_format.extension):
-            raise InvalidContentError(f"The {file_format.extension} file is truncated.")
-    return file_format
-
-
-def _inspect_spool(spool: Spool, extension: str, checks: CheckRequest) -> Inspection:
-    with _DECODE_SEMAPHORE:
-        return inspect_file(spool.get_file(), extension, checks)
-
-
-def _finalize_file(
-    store: Store, key: str, spool: Spool, warning: str | None, inspection: Inspection
-) -> InspectedFile:
+def _finalize_file(store: Store, key: str, spool: Spool, info: MediaInfo) -> InspectedFile:
     """Store the thumbnail, if there is one, and build the file's record."""
-    if inspection.thumbnail:
+    if info.thumbnail:
         with suppress(StorageError):  # a result does not depend on its thumbnail
-            store.write(build_thumbnail_key(spool.sha256), inspection.thumbnail, "image/webp")
+            store.write(build_thumbnail_key(spool.sha256), info.thumbnail, "image/webp")
     file = StoredFile(
         key,
         spool.size,
         spool.sha256,
-        warning,
-        inspection.width,
-        inspection.height,
-        inspection.duration_seconds,
+        warning=_UNKNOWN_FORMAT_WARNING if info.format.extension == "bin" else None,
+        width=info.width,
+        height=info.height,
+        duration_seconds=info.duration_seconds,
+        pixel_hash=info.pixel_hash,
+        has_transparency=info.has_transparency,
     )
-    return InspectedFile(file, inspection.outcomes)
+    return InspectedFile(file, info)

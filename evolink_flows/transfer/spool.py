@@ -3,10 +3,8 @@
 import errno
 import hashlib
 import io
-import mmap
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import IO
 
 from evolink_flows.core.result import Failure
@@ -55,14 +53,6 @@ class Spool:
         else:
             self._data, self._chunks = b"".join(self._chunks), []
             self._digest.update(self._data)
-
-    @contextmanager
-    def map_bytes(self) -> Iterator[bytes | mmap.mmap]:
-        if self._file:
-            with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                yield data
-        else:
-            yield self._data
 
     def get_file(self) -> IO[bytes]:
         file = self._file or io.BytesIO(self._data)

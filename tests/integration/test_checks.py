@@ -11,7 +11,8 @@ def run_python(code, *arguments):
 
 def test_import_loads_no_decoder():
     assert (
-        run_python("import sys, evolink_flows.checks; print({'PIL', 'av'} & sys.modules.keys())") == "set()"
+        run_python("import sys, evolink_flows.checks; print({'PIL', 'av', 'pyvips'} & sys.modules.keys())")
+        == "set()"
     )
 
 

@@ -7,8 +7,8 @@ import httpx
 import pytest
 from PIL import Image
 
-from evolink_flows.checks.thumbnails import build_thumbnail_key
 from evolink_flows.core.errors import InputError
+from evolink_flows.media import build_thumbnail_key
 from evolink_flows.report.gallery import serve_gallery, write_gallery, writer
 from evolink_flows.report.gallery.page import parse_page_data
 from evolink_flows.storage import open_store

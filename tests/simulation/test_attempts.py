@@ -230,7 +230,8 @@ def test_scattered_rejections_do_not_open_the_circuit():
     simulation = Simulation()
     simulation.faults.result_blank_rate = 0.2
 
-    summary = simulation.run(make_products(60), pipeline=build_pipeline(max_attempts=4))
+    pipeline = build_pipeline(clip={"max_attempts": 4}, max_attempts=4)
+    summary = simulation.run(make_products(60), pipeline=pipeline)
 
     assert summary.stop is None
     assert summary.counts["stored"] >= 116

@@ -43,9 +43,11 @@ for_each_damage = pytest.mark.parametrize("damage", DAMAGE)
 def test_truncated_body_with_matching_length_is_downloaded_again(provider, model, photo_format):
     simulation = Simulation(provider=provider, **({"photo_format": photo_format} if photo_format else {}))
     simulation.faults.media_truncated = -1
-    assert simulation.run(make_image_rows(1, model)).counts == {"undelivered": 1}
-    assert list_keys(simulation, "media/") == []
-    simulation.faults.media_truncated = 2
+    assert simulation.run(make_image_rows(1, model)).counts == {"rejected": 1}
+    (result,) = simulation.read_results().values()
+    assert result["error"]["code"] == "decode"
+    assert list_keys(simulation, "media/") == sorted(file["path"] for file in result["files"]) != []
+    simulation.faults.media_truncated = 1
     assert simulation.run(make_image_rows(1, model)).ok
     assert_stored_once(simulation, 1)
 

@@ -1,6 +1,5 @@
 """Derive the state of a row's generations from the ledger: what is selected, and what is blocked."""
 
-import mimetypes
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
@@ -16,6 +15,7 @@ from evolink_flows.ledger.attempts import Attempt
 from evolink_flows.ledger.history import EMPTY_HISTORY, RowHistory
 from evolink_flows.ledger.reader import LedgerReader
 from evolink_flows.manifest.file_inputs import remove_inferred_references
+from evolink_flows.media import get_media_type
 from evolink_flows.pipeline import BindingError, ParentResult, bind_parents, find_expired_id
 from evolink_flows.providers import get_vendor
 
@@ -215,13 +215,12 @@ class RowEvaluator:
 
 
 def _build_reference(location: str, file: StoredFile) -> Reference:
-    media_type = mimetypes.guess_file_type(file.path)[0] or "application/octet-stream"
     extension = file.path.rpartition(".")[2]
     return Reference(
         f"{location}/{file.path}",
         file.sha256,
         file.bytes,
-        media_type,
+        get_media_type(extension),
         extension,
         file.duration_seconds,
         width=file.width,

@@ -6,9 +6,7 @@ import struct
 import zlib
 from collections.abc import Iterator
 
-lazy from PIL import Image
-
-from evolink_flows.checks.formats import get_extension
+from evolink_flows.media import get_extension, read_media
 
 _SOURCE_TYPE = b"http://cv.iptc.org/newscodes/digitalsourcetype/trainedAlgorithmicMedia"
 _DESCRIPTION = (
@@ -21,6 +19,8 @@ _EMPTY_PACKET = (
     b'<rdf:RDF xmlns:rdf="http://www.w3.org/1999/02/22-rdf-syntax-ns#"></rdf:RDF></x:xmpmeta><?xpacket end="w"?>'
 )
 _ORIGINAL_HASH = re.compile(rb"<!--evolink-flows original sha256 ([0-9a-f]{64})-->")
+_PROVENANCE_PROPERTY = re.compile(rb":provenance\b")
+"""`dcterms:provenance`, under any prefix."""
 _PNG_XMP_KEYWORD = b"XML:com.adobe.xmp\0"
 _JPEG_XMP_HEADER = b"http://ns.adobe.com/xap/1.0/\0"
 _JPEG_APP0, _JPEG_APP1, _JPEG_APP11, _JPEG_START_OF_SCAN = 0xE0, 0xE1, 0xEB, 0xDA
@@ -28,13 +28,13 @@ _WEBP_XMP_FLAG, _WEBP_ALPHA_FLAG = 0x04, 0x10
 
 
 def can_tag_file(path: str) -> bool:
-    return get_extension(path) in ("png", "jpg", "jpeg", "webp")
+    return get_extension(path) in ("png", "apng", "jpg", "jpeg", "webp")
 
 
 def tag_image(data: bytes, sha256: str) -> bytes:
     """Return `data` with the tag, and with its own `sha256` in a comment for `trace`.
 
-    An image is returned unchanged if it has a C2PA manifest or a source type, or if it cannot be parsed.
+    An image is returned unchanged if it has or names a C2PA manifest, has a source type, or cannot be parsed.
     """
     try:
         if data.startswith(b"\x89PNG"):
@@ -55,6 +55,8 @@ def find_original_hash(data: bytes) -> str | None:
 
 
 def _extend_packet(packet: bytes, sha256: str) -> bytes:
+    if _PROVENANCE_PROPERTY.search(packet):
+        raise ValueError("The XMP packet names a C2PA manifest, whose hash any change would invalidate.")
     if b"DigitalSourceType" in packet or _RDF_END not in packet:
         raise ValueError("The XMP packet already has a source type, or cannot be extended.")
     comment = b"<!--evolink-flows original sha256 %s-->" % sha256.encode()
@@ -131,12 +133,12 @@ def _tag_webp(data: bytes, sha256: str) -> bytes:
         header = chunks.pop(0)[1]
     else:
         # Only the extended format can hold metadata.
-        with Image.open(io.BytesIO(data)) as image:
-            flags = _WEBP_ALPHA_FLAG if image.has_transparency_data else 0
-            header = struct.pack("<I", flags) + b"".join(
-                (side - 1).to_bytes(3, "little") for side in image.size
-            )
-    header = bytes([header[0] | _WEBP_XMP_FLAG]) + header[1:]
+        info = read_media(io.BytesIO(data), decode=False)
+        if not (info.width and info.height):
+            raise ValueError("The WebP header is invalid.")
+        header = struct.pack("<I", _WEBP_ALPHA_FLAG if info.has_transparency else 0)
+        header += b"".join((side - 1).to_bytes(3, "little") for side in (info.width, info.height))
+    header = bytes([struct.unpack_from("B", header)[0] | _WEBP_XMP_FLAG]) + header[1:]
     chunks = [(b"VP8X", header), *chunks, (b"XMP ", _extend_packet(packet, sha256))]
     content = b"".join(
         struct.pack("<4sI", kind, len(body)) + body + bytes(len(body) % 2) for kind, body in chunks

@@ -7,12 +7,12 @@ from typing import get_args
 
 import msgspec
 
-from evolink_flows.checks.formats import get_extension
 from evolink_flows.core.database import TemporaryDatabase
 from evolink_flows.core.errors import InputError
 from evolink_flows.core.result import Result
 from evolink_flows.core.text import sanitize_line
 from evolink_flows.ledger import codec
+from evolink_flows.media import get_extension
 from evolink_flows.report.export.iptc import can_tag_file
 from evolink_flows.report.export.metadata import MetadataFormat, build_metadata_row
 from evolink_flows.report.export.names import NameTemplate, fold_name, list_directories

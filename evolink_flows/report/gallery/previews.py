@@ -8,8 +8,8 @@ from typing import IO
 import msgspec
 from msgspec import Struct
 
-from evolink_flows.checks.thumbnails import build_thumbnail_key, create_thumbnail
 from evolink_flows.core.errors import StorageError
+from evolink_flows.media import build_thumbnail_key, create_thumbnail
 from evolink_flows.report.gallery.page import PAGE_KEY, parse_page_data
 from evolink_flows.report.gallery.records import ReferenceRecord
 from evolink_flows.report.gallery.shards import build_shard_key, decode_shard
@@ -27,7 +27,7 @@ def store_thumbnail(store: Store, thumbnail_key: str, media_key: str) -> bytes |
     with tempfile.TemporaryFile() as file:
         if build_thumbnail_key(_copy_object(store, media_key, file)) != thumbnail_key:
             return None
-        thumbnail = create_thumbnail(file, media_key.rpartition(".")[2])
+        thumbnail = create_thumbnail(file)
     if thumbnail is not None:
         # A reviewer with read-only credentials still gets the thumbnail.
         with contextlib.suppress(StorageError):

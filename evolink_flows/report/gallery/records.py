@@ -8,12 +8,12 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from evolink_flows.checks.thumbnails import build_thumbnail_key, needs_thumbnail
 from evolink_flows.core.money import Currency
 from evolink_flows.core.result import CheckOutcome, EarlierAttempt, Failure, Result, StoredFile, Verdict
 from evolink_flows.core.row import Reference
 from evolink_flows.core.text import redact_secrets, strip_url_credentials
 from evolink_flows.manifest.formulas import escape_formula
+from evolink_flows.media import build_thumbnail_key, needs_thumbnail
 from evolink_flows.report.model_statistics import may_be_charged
 from evolink_flows.report.results import strip_nested_credentials
 

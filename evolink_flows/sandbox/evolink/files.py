@@ -13,6 +13,7 @@ from ..samples import Sample
 from ..state import SandboxState
 
 _MAX_FILE_BYTES = 100 * 2**20
+_QUOTA_ERROR_CODE = "40003"
 
 
 class FileService:
@@ -49,8 +50,7 @@ class FileService:
             raise ApiError(400, "invalid_request", "The file size must be from 1 byte to 100 MB.")
         quota = self._state.options.file_quota
         if len(self._stored) >= quota and len(self._list_unexpired_uploads()) >= quota:
-            # Assumption: the contract gives no status for a full quota.
-            raise ApiError(400, "invalid_request", f"File quota exceeded: {quota} files are stored.")
+            raise ApiError(403, _QUOTA_ERROR_CODE, f"quota exceeded: used {quota}/{quota}")
         content_type = content_type or mimetypes.guess_type(name)[0] or "application/octet-stream"
         upload = self._state.record_upload(f"file_{self._state.generate_token(16)}", name, content_type, data)
         self._uploads_by_id[upload.id] = self._stored[upload.id] = upload
@@ -161,9 +161,8 @@ def _wrap_handler(handler: Callable[..., Json]) -> Callable[..., Response]:
                 {"success": True, "code": 200, "msg": "ok", "data": handler(request, *parts)}
             )
         except ApiError as api_error:
-            return api_error.build_response(
-                {"success": False, "code": api_error.status, "msg": api_error.message}
-            )
+            code = int(api_error.code) if api_error.code == _QUOTA_ERROR_CODE else api_error.status
+            return api_error.build_response({"success": False, "code": code, "msg": api_error.message})
 
     return handle_request
 

@@ -1,7 +1,7 @@
 """Valid image, video and audio files, built on demand from a small specification."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .measurement import measure_dimensions, measure_duration
 from .mp4 import build_mp4
@@ -33,6 +33,8 @@ class Sample:
     """`png` or `jpeg` for an image with a photograph's detail and file size."""
     is_blank: bool = False
     is_undecodable: bool = False
+    content: bytes | None = field(default=None, repr=False)
+    """Served as it is, in place of a generated file."""
 
     @property
     def extension(self) -> str:
@@ -44,6 +46,8 @@ class Sample:
 
     def build_chunks(self) -> list[bytes]:
         """Return the file's bytes in order. Padding repeats one shared chunk, so it takes little memory."""
+        if self.content is not None:
+            return [self.content]
         seed = zlib.crc32(f"{self.prompt}{self.variant}".encode(errors="replace"))
         label = self.label.encode()
         if self.kind == "audio":
@@ -58,7 +62,7 @@ class Sample:
         dimensions = self.dimensions or DEFAULT_DIMENSIONS[self.kind]
         if self.photo_format:
             return build_photo(seed, label, self.size, dimensions, self.photo_format)
-        scene = Scene.from_seed(seed, dimensions, is_blank=self.is_blank)
+        scene = Scene.from_seed(seed, label, dimensions, is_blank=self.is_blank)
         if self.kind == "video":
             return build_mp4(scene, label, self.size, self.seconds, is_undecodable=self.is_undecodable)
         return build_png(scene, label, self.size, is_undecodable=self.is_undecodable)

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from itertools import batched
 
-from .scene import Dimensions, Scene, build_palette, draw_landscape
+from .scene import Dimensions, Scene, draw_landscape
 
 PROFILE_AND_LEVEL = bytes([66, 0xC0, 30])  # Constrained baseline, level 3.
 _MISSING_PARAMETER_SET = 7
@@ -43,7 +43,7 @@ def build_sequence_parameters(dimensions: Dimensions) -> bytes:
 
 def build_frame(scene: Scene, index: int, *, is_undecodable: bool = False) -> bytes:
     """Return one key frame. An undecodable frame refers to a parameter set that does not exist."""
-    luma_table, blue_table, red_table = _build_colour_tables(scene.hue)
+    luma_table, blue_table, red_table = _build_colour_tables(scene.palette)
     macroblocks = (
         luma.translate(luma_table) + chroma.translate(blue_table) + chroma.translate(red_table)
         for luma, chroma in _draw_macroblocks(scene.layout, scene.dimensions, index)
@@ -74,11 +74,11 @@ def _draw_macroblocks(layout: int, dimensions: Dimensions, index: int) -> list[t
     ]
 
 
-@lru_cache(maxsize=361)
-def _build_colour_tables(hue: int | None) -> list[bytes]:
+@lru_cache(maxsize=16)
+def _build_colour_tables(palette: bytes) -> list[bytes]:
     # BT.601 samples are never below 16, so no run of them needs escaping as a start code.
     weights = (16, 0.257, 0.504, 0.098), (128, -0.148, -0.291, 0.439), (128, 0.439, -0.368, -0.071)
-    colours = list(batched(build_palette(hue), 3, strict=True))
+    colours = list(batched(palette, 3, strict=True))
     return [
         bytes(round(base + r * red + g * green + b * blue) for red, green, blue in colours).ljust(256)
         for base, r, g, b in weights

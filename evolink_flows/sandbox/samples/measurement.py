@@ -1,40 +1,51 @@
-"""Read the duration and dimensions of an uploaded file from its headers."""
+"""Measure an uploaded file as a service would: by decoding it."""
 
 import io
-import re
-import struct
 
+lazy import av
 lazy from PIL import ExifTags, Image
 
 from .scene import Dimensions
 
 _IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _TRANSPOSED_ORIENTATIONS = (5, 6, 7, 8)
-_TRACK_HEADER = re.compile(rb"\0\0\0\x5ctkhd.{76}(..)..(..)", re.DOTALL)
+_CONTAINER_OPTIONS = frozendict(
+    format_whitelist="mov,matroska,avi,ogg,wav,aiff,flac,mp3,aac", protocol_whitelist="none"
+)
 
 
 def measure_duration(data: bytes) -> float | None:
-    """Return the duration in seconds of a plain WAV or MP4 file, or None for any other data."""
+    """Return the duration in seconds of video or audio, or None for any other data."""
+    if _measure_image(data):
+        return None
     try:
-        if data[8:12] == b"WAVE":
-            (per_second,) = struct.unpack_from("<I", data, data.index(b"fmt ") + 16)
-            (length,) = struct.unpack_from("<I", data, data.index(b"data") + 4)
-        elif data[4:8] == b"ftyp":
-            per_second, length = struct.unpack_from(">II", data, data.index(b"mvhd") + 16)
-        else:
-            return None
-        return float(length / per_second)
-    except ValueError, ZeroDivisionError, struct.error:
+        with av.open(io.BytesIO(data), "r", options=_CONTAINER_OPTIONS) as container:
+            if container.format.name.startswith(("mov", "matroska", "avi")) and container.duration:
+                return container.duration / av.time_base
+            seconds = 0.0
+            for packet in container.demux(audio=0):
+                try:
+                    seconds += sum(frame.samples / frame.sample_rate for frame in packet.decode())
+                except av.InvalidDataError:  # a tag between joined files
+                    continue
+            return round(seconds, 3) or None
+    except av.FFmpegError, IndexError:
         return None
 
 
 def measure_dimensions(data: bytes) -> Dimensions | None:
-    """Return the width and height of an image or MP4 video, or None for any other data."""
-    if data[4:8] == b"ftyp":
-        tracks = (
-            (int.from_bytes(match[1]), int.from_bytes(match[2])) for match in _TRACK_HEADER.finditer(data)
-        )
-        return next(filter(all, tracks), None)
+    """Return the displayed width and height of an image or a video, or None for any other data."""
+    if dimensions := _measure_image(data):
+        return dimensions
+    try:
+        with av.open(io.BytesIO(data), "r", options=_CONTAINER_OPTIONS) as container:
+            frame = next(container.decode(video=0))
+            return (frame.height, frame.width) if frame.rotation % 180 else (frame.width, frame.height)
+    except av.FFmpegError, IndexError, StopIteration:
+        return None
+
+
+def _measure_image(data: bytes) -> Dimensions | None:
     try:
         with Image.open(io.BytesIO(data), formats=_IMAGE_FORMATS) as image:
             # Reading a PNG's EXIF data would decode its pixels.

@@ -1,6 +1,7 @@
 """A landscape of sky, sun and hills. Shapes are palette indexes, so one drawing serves every hue."""
 
 import colorsys
+import hashlib
 import math
 import random
 from dataclasses import dataclass
@@ -18,15 +19,24 @@ _HILL_COUNT = 4
 @dataclass(frozen=True, slots=True)
 class Scene:
     layout: int
-    hue: int | None
-    """In degrees. None gives every palette index the same colour."""
+    palette: bytes
+    """The RGB triple of each index."""
     dimensions: Dimensions
 
     @classmethod
-    def from_seed(cls, seed: int, dimensions: Dimensions, *, is_blank: bool = False) -> Scene:
+    def from_seed(cls, seed: int, label: bytes, dimensions: Dimensions, *, is_blank: bool = False) -> Scene:
         # Large scenes are slow to draw, so they share one cached layout and differ only in hue.
         layout = seed // 360 % _LAYOUT_COUNT if math.prod(dimensions) <= _MAX_SMALL_PIXELS else 0
-        return cls(layout, None if is_blank else seed % 360, dimensions)
+        palette = build_palette(seed % 360)
+        if is_blank:
+            return cls(layout, hashlib.sha256(label).digest()[:3] * (len(palette) // 3), dimensions)
+        return cls(layout, stamp_bytes(palette, label), dimensions)
+
+
+def stamp_bytes(data: bytes, label: bytes) -> bytes:
+    """Flip the lowest bits of `data` by `label`, so that no two results have the same pixels."""
+    bits = int.from_bytes(hashlib.shake_128(label).digest(len(data))) & int.from_bytes(b"\1" * len(data))
+    return (int.from_bytes(data) ^ bits).to_bytes(len(data))
 
 
 def draw_landscape(layout: int, width: int, height: int, sun_offset: float = 0.0) -> list[bytes]:
@@ -50,11 +60,9 @@ def draw_landscape(layout: int, width: int, height: int, sun_offset: float = 0.0
     return [bytes(pixels[y::height]) for y in range(height)]
 
 
-@lru_cache(maxsize=361)
-def build_palette(degrees: int | None) -> bytes:
-    """Return the RGB triple of each palette index, around the hue `degrees`, or all black for None."""
-    if degrees is None:
-        return bytes(3 * (_SKY_SHADES + 1 + _HILL_COUNT))
+@lru_cache(maxsize=360)
+def build_palette(degrees: int) -> bytes:
+    """Return the RGB triple of each palette index, around the hue `degrees`."""
     hue = degrees / 360
     depths = [shade / _SKY_SHADES for shade in range(_SKY_SHADES)]
     colours = [

@@ -8,12 +8,13 @@ import av
 import pytest
 from PIL import Image
 
-from evolink_flows.checks import build_check_request, inspect_file
+from evolink_flows.checks import build_check_request, check_files
 from evolink_flows.core.row import Row
+from evolink_flows.media import read_media
+from evolink_flows.providers import get_vendor
 from evolink_flows.sandbox.books import Result
 from evolink_flows.sandbox.dimensions import resolve_dimensions
 from evolink_flows.sandbox.samples import Sample
-from evolink_flows.transfer.completeness import is_complete
 
 REQUESTS = {
     "image": {"model": "z-image-turbo", "size": "16:9"},
@@ -200,10 +201,10 @@ def test_result_is_complete_and_fails_only_its_defects_check(
     client.options.photo_format, client.options.result_bytes = photo_format, result_bytes
     data = generate_file(client, kind, f"x {marker}")
     (task,) = client.books.tasks
-    extension = task.results[0].sample.extension
-    assert is_complete(data, extension)
-    request = build_check_request(Row("1", task.model, task.input))
-    outcomes = inspect_file(io.BytesIO(data), extension, request).outcomes
+    info = read_media(io.BytesIO(data))
+    assert info.may_be_truncated is (failed_checks == ["decode"])
+    request = build_check_request(get_vendor("evolink"), Row("1", "a-model", task.input), kind)
+    outcomes = check_files([info], request)
     assert [outcome.name for outcome in outcomes if outcome.status == "failed"] == failed_checks
 
 

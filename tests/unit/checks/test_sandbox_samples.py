@@ -4,7 +4,7 @@ import pytest
 
 from evolink_flows.checks import CheckRequest
 from evolink_flows.sandbox.samples import Sample
-from tests.unit.checks.media import get_statuses
+from tests.support.media import get_statuses, inspect_bytes
 
 
 @pytest.mark.parametrize(
@@ -16,6 +16,7 @@ from tests.unit.checks.media import get_statuses
         ("video", {}, []),
         ("audio", {}, []),
         ("image", {"is_blank": True}, ["blank"]),
+        ("video", {"is_blank": True}, ["blank"]),
         ("audio", {"is_blank": True}, ["blank"]),
         ("image", {"is_undecodable": True}, ["decode"]),
         ("video", {"is_undecodable": True}, ["decode"]),
@@ -25,6 +26,20 @@ from tests.unit.checks.media import get_statuses
 @pytest.mark.parametrize("size_bytes", [0, 200_000])
 def test_only_a_defective_sample_fails(kind, options, failed_checks, size_bytes):
     sample = Sample(kind, "a kite", seconds=3, size=size_bytes, dimensions=(192, 108), **options)
-    statuses = get_statuses(b"".join(sample.build_chunks()), sample.extension, CheckRequest(16 / 9, 3))
+    statuses = get_statuses(
+        b"".join(sample.build_chunks()), CheckRequest(aspect_ratio=16 / 9, duration_seconds=3)
+    )
     assert [name for name, status in statuses.items() if status == "failed"] == failed_checks
     assert failed_checks or set(statuses.values()) == {"passed"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *((kind, {"is_blank": is_blank}) for kind in ("image", "video") for is_blank in (False, True)),
+        *(("image", {"photo_format": photo_format}) for photo_format in ("png", "jpeg")),
+    ],
+)
+def test_each_sample_has_its_own_pixels(kind, options):
+    samples = [Sample(kind, "a kite", label=f"task-{index}", **options) for index in range(20)]
+    assert len({inspect_bytes(b"".join(sample.build_chunks())).pixel_hash for sample in samples}) == 20

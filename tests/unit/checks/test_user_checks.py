@@ -10,7 +10,7 @@ import pytest
 from evolink_flows.checks import CheckResult, Generation, run_user_checks
 from evolink_flows.core.result import CheckOutcome, StoredFile
 from evolink_flows.storage.local import LocalStore
-from tests.unit.checks.media import encode_image, make_noise, make_picture
+from tests.support.media import encode_image, make_noise, make_picture
 
 GENERATION = Generation("row", input={"prompt": "a kite"})
 

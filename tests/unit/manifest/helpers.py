@@ -1,5 +1,4 @@
 import io
-import struct
 import wave
 
 import openpyxl
@@ -8,6 +7,7 @@ from PIL import Image
 
 from evolink_flows.manifest import ManifestOptions, load_manifest
 from evolink_flows.providers import get_vendor
+from tests.support.media import encode_video
 
 
 def load_source(source, vendor="evolink", **options):
@@ -46,13 +46,7 @@ def make_wav(seconds):
 
 
 def make_mp4(seconds):
-    """Return an MP4 with only the boxes for the file type and duration."""
-
-    def make_box(kind, body):
-        return struct.pack(">I4s", len(body) + 8, kind) + body
-
-    header = struct.pack(">5I", 0, 0, 0, 1000, int(seconds * 1000)) + bytes(80)
-    return make_box(b"ftyp", b"isom\0\0\0\0isommp41") + make_box(b"moov", make_box(b"mvhd", header))
+    return encode_video(duration_seconds=seconds)
 
 
 def make_workbook(*sheets, merge=None):

@@ -26,7 +26,16 @@ def test_row_identity_uses_file_content(tmp_path):
     first, moved, other = load_rows(
         write_file(tmp_path, f"image_urls\nphotos\\a.jpg|{URL}\nmoved.png|{URL}\nother.png|{URL}")
     )
-    file = Reference(str(photo), hashlib.sha256(make_png()).hexdigest(), len(make_png()), "image/png", "png")
+    file = Reference(
+        str(photo),
+        hashlib.sha256(make_png()).hexdigest(),
+        len(make_png()),
+        "image/png",
+        "png",
+        width=4,
+        height=4,
+        has_transparency=False,
+    )
     assert first.input == {"image_urls": ["photos\\a.jpg", URL]}
     assert first.references == {"image_urls": {"photos\\a.jpg": file}}
     assert (

@@ -1,4 +1,5 @@
 import io
+import random
 import struct
 import zlib
 from xml.etree import ElementTree
@@ -7,7 +8,7 @@ import pytest
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from evolink_flows.report.export.iptc import find_original_hash, tag_image
+from evolink_flows.report.export.iptc import can_tag_file, find_original_hash, tag_image
 
 SHA256 = "ab" * 32
 PACKET = (
@@ -65,3 +66,30 @@ def test_c2pa_and_malformed_files_are_unchanged():
         b"GIF89a",
     ):
         assert tag_image(data, SHA256) == data
+
+
+@pytest.mark.parametrize("image_format", ["PNG", "JPEG", "WEBP"])
+def test_image_that_names_a_remote_c2pa_manifest_is_unchanged(image_format):
+    link = 'xmlns:dcterms="http://purl.org/dc/terms/" dcterms:provenance="https://cdn.example/a.c2pa"'
+    packet, metadata = PACKET.replace('label="kept"', link), PngInfo()
+    metadata.add_itxt("XML:com.adobe.xmp", packet)
+    original = encode_image(image_format, xmp=packet.encode(), pnginfo=metadata)
+    assert tag_image(original, SHA256) == original
+
+
+def test_animated_png_is_tagged():
+    original = encode_image("PNG", save_all=True, append_images=[Image.new("RGB", (33, 17))])
+    image = Image.open(io.BytesIO(tag_image(original, SHA256)))
+    assert can_tag_file("media/a.apng")
+    assert (image.n_frames, b"trainedAlgorithmicMedia" in image.info["xmp"]) == (2, True)
+
+
+@pytest.mark.parametrize("has_xmp", [False, True])
+@pytest.mark.parametrize("image_format", ["PNG", "JPEG", "WEBP"])
+def test_mutated_image_is_tagged_or_unchanged(image_format, has_xmp):
+    generator, original = random.Random(0), encode_image(image_format, has_xmp=has_xmp)
+    for _ in range(100):
+        mutated = bytearray(original[: generator.choice([generator.randrange(1, 200), len(original)])])
+        mutated[generator.randrange(min(len(mutated), 60))] = generator.choice([0, 1, 127, 255])
+        tagged = tag_image(bytes(mutated), SHA256)
+        assert tagged == mutated or find_original_hash(tagged) == SHA256

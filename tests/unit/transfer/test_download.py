@@ -10,12 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
+from msgspec.structs import replace
 
-from evolink_flows.checks import CheckRequest, Inspection, build_thumbnail_key
+from evolink_flows.checks import CheckRequest
 from evolink_flows.core.errors import StorageError
+from evolink_flows.media import build_thumbnail_key, reader
 from evolink_flows.storage import open_store
 from evolink_flows.storage.local import LocalStore
-from evolink_flows.transfer import fetch, files
+from evolink_flows.transfer import fetch
 from evolink_flows.transfer.download import DownloadRequest, inspect_stored_files
 from evolink_flows.transfer.spool import MAX_BUFFER_BYTES
 from tests.unit.transfer.helpers import PNG, STEM, URL, encode_image
@@ -58,11 +60,78 @@ def test_content_determines_the_extension(harness, body, extension):
     assert [file.path for file in result.files] == ([f"{STEM}.{extension}"] if extension else [])
 
 
-@pytest.mark.parametrize("has_length", [True, False])
-def test_truncated_body_is_a_failed_download(harness, has_length):
-    body = {"content": PNG[:300]} if has_length else {"stream": httpx.ByteStream(PNG[:300])}
-    result = harness.download(lambda request: httpx.Response(200, **body))
-    assert (result.error.code, harness.list_keys()) == ("bad_download", [])
+def serve_in_order(*responses):
+    remaining = iter(responses)
+
+    def handle_request(request):
+        value = next(remaining)
+        return httpx.Response(value) if isinstance(value, int) else httpx.Response(200, content=value)
+
+    return handle_request
+
+
+@pytest.mark.parametrize(
+    ("responses", "stored_body", "failed_checks"),
+    [
+        pytest.param([PNG], PNG, [], id="whole"),
+        pytest.param([PNG[:300], PNG], PNG, [], id="truncated once"),
+        pytest.param([PNG[:300], PNG[:400], PNG], PNG, [], id="growing"),
+        pytest.param([PNG[:300], PNG[:300]], PNG[:300], ["decode"], id="truncated at the source"),
+        pytest.param([PNG[:300], 404], PNG[:300], ["decode"], id="expired meanwhile"),
+    ],
+)
+def test_body_that_looks_truncated_is_downloaded_again(harness, responses, stored_body, failed_checks):
+    result = harness.download(serve_in_order(*responses))
+    assert (result.error, harness.store.read(KEY), len(harness.requests)) == (
+        None,
+        stored_body,
+        len(responses),
+    )
+    assert get_failed_checks(result.checks) == failed_checks
+
+
+@pytest.mark.parametrize(
+    ("responses", "code"),
+    [([PNG[:300], PNG[:400], PNG[:500]], "bad_download"), ([PNG[:300], 503], "download_failed")],
+)
+def test_unconfirmed_truncated_body_is_a_failed_download(harness, responses, code):
+    assert (harness.download(serve_in_order(*responses)).error.code, harness.list_keys()) == (code, [])
+
+
+@pytest.mark.parametrize(
+    ("body", "suffix", "extension"),
+    [
+        (b"\xef\xbb\xbf1\r\n00:00:00,000 --> 00:00:01,000\r\nHello", "", "srt"),
+        (b"WEBVTT\n\n00:00.000 --> 00:01.000\nHello", ".srt", "vtt"),
+        ("[ti:歌]\n[00:01.20]你好".encode(), "", "lrc"),
+        (b"[Verse]\nHello", ".txt?signature=a.b", "txt"),
+        ("Hello".encode("utf-16"), ".txt", "txt"),
+        (b'{"words": []}', ".json", "json"),
+        (b'[{"word": "a"}]', "", "json"),
+        (b'{"start": 0, "text": "a"}\n', ".jsonl", "jsonl"),
+        (b"", ".srt", "srt"),
+        (b'{"words": []}', ".mp3", None),
+        (b"Access denied", "", None),
+        (b"Access denied", ".srt", None),
+        (b"Access denied", ".json", None),
+        ("Zugriff verweigert: ungültig".encode("latin-1"), ".mp3", None),
+        (b"<Error><Code>NoSuchKey</Code></Error>", ".txt", None),
+        (b'{"error": {"code": "not_ready"}}', ".jsonl", None),
+        (b'{"code": 404, "message": "Not found"}', "", None),
+    ],
+)
+def test_text_is_a_result_unless_it_is_an_error_page(harness, body, suffix, extension):
+    urls = [URL, f"{URL}2{suffix}"]
+    result = harness.download(dict(zip(urls, [PNG, body], strict=True)), urls, checks=CheckRequest("image"))
+    assert [file.path for file in result.files[1:]] == ([f"{STEM}-2.{extension}"] if extension else [])
+    assert (result.error and result.error.code) == (None if extension else "bad_download")
+    assert {outcome.status for outcome in result.checks} == {"passed"}
+
+
+def test_stored_file_keeps_its_recorded_measurements(harness):
+    (file,) = harness.download().files
+    recorded = replace(file, duration_seconds=2.1, pixel_hash=None)
+    assert harness.download(stored_files=[recorded]).files == [recorded]
 
 
 def test_complete_file_that_does_not_decode_is_stored_with_a_failed_check(harness):
@@ -162,7 +231,7 @@ def test_full_temporary_directory_gives_one_error_for_every_file(harness, monkey
 
 @pytest.mark.parametrize(("chunk_bytes", "code"), [(1, "download_failed"), (10_000, None)])
 def test_download_must_keep_the_minimum_rate(harness, chunk_bytes, code):
-    body = PNG + bytes(200_000)
+    body = encode_image(size=(256, 256))
 
     async def download_on_virtual_clock():
         loop, elapsed_seconds = asyncio.get_running_loop(), 0
@@ -205,12 +274,11 @@ def test_blocked_decodes_are_bounded_and_leave_the_default_executor_free(harness
     def block_inspection(*arguments):
         started.append(True)
         release.wait(60)
-        return Inspection()
 
     async def run_downloads():
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
         downloads = asyncio.gather(*(harness.download_async(stem=f"media/{index}") for index in range(40)))
-        while len(started) < files.MAX_CONCURRENT_DECODES:
+        while len(started) < reader.MAX_CONCURRENT_DECODES:
             await asyncio.sleep(0.01)
         await asyncio.to_thread(harness.store.write, "journal", b"event")
         state = len(started), harness.list_keys()
@@ -218,8 +286,8 @@ def test_blocked_decodes_are_bounded_and_leave_the_default_executor_free(harness
         await downloads
         return state
 
-    monkeypatch.setattr(files, "inspect_file", block_inspection)
-    assert asyncio.run(run_downloads()) == (files.MAX_CONCURRENT_DECODES, ["journal"])
+    monkeypatch.setattr(reader, "_decode_file", block_inspection)
+    assert asyncio.run(run_downloads()) == (reader.MAX_CONCURRENT_DECODES, ["journal"])
 
 
 def test_request_can_be_pickled():

@@ -4,8 +4,8 @@ import { createElement, formatSeconds, getElement } from "./dom.js";
 
 const MEDIA_TAGS = [
   ["img", /\.(png|apng|jpe?g|webp|gif|avif|bmp|svg)$/i],
-  ["video", /\.(mp4|m4v|mov|webm|mkv)$/i],
-  ["audio", /\.(mp3|wav|m4a|aac|flac|ogg|opus)$/i],
+  ["video", /\.(mp4|m4v|mov|webm|mkv|ogv)$/i],
+  ["audio", /\.(mp3|wav|m4a|aac|flac|ogg|opus|weba|mka)$/i],
 ];
 const EMPTY_DESCRIPTIONS = {
   pending: "Not submitted yet",

@@ -9,7 +9,8 @@ from fractions import Fraction
 import av
 from PIL import Image, ImageDraw
 
-from evolink_flows.checks import CheckRequest, inspect_file
+from evolink_flows.checks import CheckRequest, check_files
+from evolink_flows.media import read_media
 
 
 def make_picture(size=(64, 64)):
@@ -49,11 +50,21 @@ def encode_video(extension="mp4", size=(64, 36), duration_seconds=2, rotation=0,
     return output.getvalue()
 
 
-def encode_audio(extension="wav", amplitudes=(8000, 8000)):
+class Pipe(io.BytesIO):
+    """An output in which an encoder cannot go back to write sizes."""
+
+    def seekable(self):
+        return False
+
+
+def encode_audio(extension="wav", amplitudes=(8000, 8000), is_piped=False, **options):
     """One second per amplitude, in stereo with opposite phases."""
     codec = {"wav": "pcm_s16le", "mp3": "libmp3lame", "flac": "flac", "ogg": "libopus"}.get(extension, "aac")
-    output = io.BytesIO()
-    with av.open(output, "w", format={"m4a": "ipod", "aac": "adts"}.get(extension, extension)) as container:
+    output, muxer = (
+        Pipe() if is_piped else io.BytesIO(),
+        {"m4a": "ipod", "aac": "adts"}.get(extension, extension),
+    )
+    with av.open(output, "w", format=muxer, options=options) as container:
         stream = container.add_stream(codec, rate=8000, layout="stereo")
         for index, amplitude in enumerate(amplitudes):
             period = [round(amplitude * math.sin(math.tau * step / 20)) for step in range(20)]
@@ -65,9 +76,31 @@ def encode_audio(extension="wav", amplitudes=(8000, 8000)):
     return output.getvalue()
 
 
-def inspect_bytes(content, extension, request=None):
-    return inspect_file(io.BytesIO(content), extension, request or CheckRequest())
+def encode_clip(frames, sound_seconds=0, muxer="mp4", gop_size=250, **options):
+    """H.264 at 4 frames a second, with optional silent sound."""
+    output = io.BytesIO()
+    with av.open(output, "w", format=muxer, options=options) as container:
+        video = container.add_stream(
+            "libx264", rate=4, options={"x264-params": f"scenecut=0:keyint={gop_size}"}
+        )
+        video.cctx.width, video.cctx.height = frames[0].size
+        audio = sound_seconds and container.add_stream("aac", rate=8000, layout="mono")
+        for frame in frames:
+            container.mux(video.encode(av.VideoFrame.from_image(frame)))
+        container.mux(video.encode())
+        if audio:
+            silence = av.AudioFrame("s16", "mono", 8000 * sound_seconds)
+            silence.planes[0].update(bytes(silence.planes[0].buffer_size))
+            silence.sample_rate, silence.pts = 8000, 0
+            container.mux(audio.encode(silence) + audio.encode())
+    return output.getvalue()
 
 
-def get_statuses(content, extension, request=None):
-    return {outcome.name: outcome.status for outcome in inspect_bytes(content, extension, request).outcomes}
+def inspect_bytes(content, **arguments):
+    return read_media(io.BytesIO(content), **arguments)
+
+
+def get_statuses(content, request=None):
+    return {
+        item.name: item.status for item in check_files([inspect_bytes(content)], request or CheckRequest())
+    }

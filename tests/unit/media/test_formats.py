@@ -1,7 +1,6 @@
-"""Files from real encoders are complete, with or without trailing bytes, and their prefixes are not."""
+"""Files from real encoders are recognised and decoded, and no damage makes the reader raise."""
 
 import io
-import mmap
 import random
 import struct
 import zipfile
@@ -11,9 +10,9 @@ import av
 import pytest
 from PIL import Image
 
+from evolink_flows.media import CorruptMediaError, get_media_kind, read_media
 from evolink_flows.sandbox.samples import Sample
-from evolink_flows.transfer.completeness import is_complete
-from evolink_flows.transfer.content_type import HEADER_BYTES, detect_format
+from tests.support.media import inspect_bytes
 from tests.unit.transfer.helpers import encode_image
 
 
@@ -70,14 +69,25 @@ ENCODERS = frozendict(
         "tif": partial(encode_image, "TIFF"),
         "tif compressed": partial(encode_image, "TIFF", compression="tiff_lzw"),
         "jpx": partial(encode_image, "JPEG2000"),
-        "svg": lambda: b'<svg xmlns="x"><svg></svg>' + b"<g/>" * 99 + b"</svg>",
+        "svg": lambda: (
+            b'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 2 1"><svg></svg>'
+            + b"<g/>" * 99
+            + b"</svg>"
+        ),
         "mp4": partial(encode_video, "mp4", "mpeg4"),
         "mp4 fragmented": partial(encode_video, "mp4", "mpeg4", movflags="frag_keyframe+empty_moov"),
         "mp4 sandbox": partial(encode_sandbox_sample, "video"),
         "mov": partial(encode_video, "mov", "mpeg4"),
         "mkv": partial(encode_video, "matroska", "mpeg4"),
-        "webm": partial(encode_audio, "webm", "libopus"),
-        "webm live": partial(encode_audio, "webm", "libopus", live="1"),
+        "webm": partial(encode_video, "webm", "libvpx"),
+        "mp4 H.264": partial(encode_video, "mp4", "libx264"),
+        "avif animated": partial(encode_image, "AVIF", **ANIMATION),
+        "webp animated": partial(encode_image, "WEBP", **ANIMATION),
+        "m4a generic brand": partial(encode_audio, "mp4", "aac"),
+        "aac tagged": partial(encode_audio, "adts", "aac", write_id3v2="1"),
+        "mp3 bare": partial(encode_audio, "mp3", "libmp3lame", write_xing="0", id3v2_version="0"),
+        "weba": partial(encode_audio, "webm", "libopus"),
+        "weba live": partial(encode_audio, "webm", "libopus", live="1"),
         "avi": partial(encode_video, "avi", "mpeg4"),
         "flv": partial(encode_video, "flv", "flv"),
         "wmv": partial(encode_video, "asf", "wmv2"),
@@ -90,7 +100,6 @@ ENCODERS = frozendict(
         "mp3 without Xing header": partial(encode_audio, "mp3", "libmp3lame", write_xing="0"),
         "ogg": partial(encode_audio, "ogg", "libopus"),
         "flac": partial(encode_audio, "flac", "flac"),
-        "midi": lambda: b"MThd" + struct.pack(">IHHH4sI", 6, 0, 1, 96, b"MTrk", 400) + bytes(400),
         "zip": encode_zip,
         "pdf": partial(encode_image, "PDF"),
         "bin glTF": lambda: b"glTF" + struct.pack("<II", 2, 412) + bytes(400),
@@ -98,28 +107,60 @@ ENCODERS = frozendict(
 )
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning:PIL.TiffImagePlugin")
 @pytest.mark.parametrize("name", ENCODERS)
-def test_only_the_whole_file_is_complete(name):
-    data, extension = ENCODERS[name](), name.split()[0]
-    assert detect_format(data[:HEADER_BYTES], "").extension == extension
-    assert is_complete(data, extension)
-    assert is_complete(data + b"TAG and other trailing bytes" * 9, extension)
-    with mmap.mmap(-1, len(data)) as mapped:
-        mapped[:] = data
-        assert is_complete(mapped, extension)
-    sizes = [len(data) * percent // 100 for percent in (3, 17, 33, 50, 71, 89)]
-    assert [size for size in sizes if is_complete(data[:size], extension)] == []
+def test_format_is_recognised_and_decodes_with_trailing_bytes(name):
+    content, extension = ENCODERS[name](), name.split()[0]
+    info = inspect_bytes(content)
+    assert info.format.extension == extension
+    assert (info.error is None) is (get_media_kind(extension) is not None)
+    # Nothing marks the end of a raw or live stream, and FLV and ASF overstate their duration.
+    assert info.may_be_truncated is (
+        extension in ("aac", "flv", "wmv") or name.endswith(("live", "bare", "Xing header"))
+    )
+    assert not isinstance(
+        inspect_bytes(content + b"TAG and other trailing bytes" * 9).error, CorruptMediaError
+    )
 
 
-@pytest.mark.parametrize("name", ["png", "jpg", "gif", "webp", "avif", "svg", "mp4", "webm", "ogg"])
-def test_no_prefix_is_complete(name):
-    data = ENCODERS[name]()
-    assert [size for size in range(1, len(data)) if is_complete(data[:size], name)] == []
+@pytest.mark.parametrize("name", ENCODERS)
+def test_prefix_looks_truncated(name):
+    content = ENCODERS[name]()
+    prefixes = {
+        percent: inspect_bytes(content[: len(content) * percent // 100]) for percent in (17, 50, 71, 89)
+    }
+    assert [
+        key for key, info in prefixes.items() if not info.may_be_truncated and info.error_page is None
+    ] == []
 
 
-@pytest.mark.parametrize("declared_size", [0, 0x7FFFFFFF, 0xFFFFFFFF, None])
-def test_wav_with_a_placeholder_or_overstated_size_is_complete(declared_size):
-    data = ENCODERS["wav"]()
-    size = len(data) if declared_size is None else declared_size
-    assert is_complete(data[:4] + struct.pack("<I", size) + data[8:], "wav")
+@pytest.mark.parametrize("name", ENCODERS)
+def test_mutated_file_never_raises_and_is_rewound(name):
+    generator, content = random.Random(1), ENCODERS[name]()
+    for _ in range(8):
+        mutated = bytearray(content[: generator.choice([generator.randrange(1, 64), len(content)])])
+        for _ in range(3):
+            mutated[generator.randrange(min(len(mutated), 200))] = generator.choice([0, 1, 127, 255])
+        file = io.BytesIO(mutated)
+        assert read_media(file, announced_extension=generator.choice([None, "json"])).format.extension
+        assert file.read() == mutated
+
+
+@pytest.mark.parametrize("declared_size", [0, 2_000_000_000, 0x7FFFFFFF, 0xFFFFFFFF, None])
+def test_wav_with_a_placeholder_or_overstated_size_decodes(declared_size):
+    content = bytearray(ENCODERS["wav"]())
+    for offset in (4, content.index(b"data") + 4):
+        struct.pack_into("<I", content, offset, len(content) if declared_size is None else declared_size)
+    info = inspect_bytes(content)
+    assert (info.duration_seconds, info.error) == (0.25, None)
+
+
+@pytest.mark.parametrize(
+    "start", [b"\xff\xff" * 3000, b"\xff\xfb", b"\xff\xf1", b"\xff\x0a", b"BM", b"{\0"], ids=len
+)
+def test_raw_samples_are_named_by_the_request(start):
+    assert inspect_bytes(start + bytes(range(256)), raw_format="pcm").format.extension == "pcm"
+
+
+def test_request_for_raw_samples_hides_neither_a_header_nor_an_error_page():
+    assert inspect_bytes(ENCODERS["wav"](), raw_format="pcm").format.extension == "wav"
+    assert inspect_bytes(b"Access denied", raw_format="pcm").error_page == "Access denied"

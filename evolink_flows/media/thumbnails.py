@@ -1,11 +1,9 @@
-"""WebP previews of images, and poster frames of videos."""
+"""Which files have a thumbnail, and where it is stored."""
 
-from typing import IO
-
-from evolink_flows.checks.decoding import measure_file
-from evolink_flows.checks.formats import get_extension, get_media_kind
 from evolink_flows.core.result import StoredFile
+from evolink_flows.media.formats import get_extension, get_media_kind
 
+THUMBNAIL_EDGE_PIXELS = 384
 MAX_SELF_PREVIEW_BYTES = 120_000
 """An image of at most this size serves as its own preview."""
 
@@ -22,11 +20,3 @@ def needs_thumbnail(file: StoredFile) -> bool:
 def is_thumbnail_required(extension: str, size_bytes: int) -> bool:
     kind = get_media_kind(extension)
     return kind == "video" or (kind == "image" and extension != "svg" and size_bytes > MAX_SELF_PREVIEW_BYTES)
-
-
-def create_thumbnail(file: IO[bytes], extension: str) -> bytes | None:
-    """Return a WebP preview of the seekable `file`, or None if it has no decodable picture. Blocks."""
-    if get_media_kind(extension) == "audio":
-        return None
-    measurement, _ = measure_file(file, extension, decode=False, thumbnail=True)
-    return measurement.thumbnail

@@ -130,3 +130,13 @@ def test_rows_bought_with_a_path_as_text_are_not_bought_again(photo, monkeypatch
         False,
         False,
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "expected"), [("a.png", "RGBA", "has transparency"), ("a.gif", "P", "is GIF")]
+)
+def test_local_file_is_judged_by_its_content(photo, name, mode, expected):
+    Image.new(mode, (300, 300)).save(name)
+    rows = [{"model": "wan3.0-reference-video", "image_urls": path} for path in (photo, name)]
+    with pytest.raises(InputError, match=f"id '2', column 'image_urls': '{name}' {expected}"):
+        Simulation().run(rows)

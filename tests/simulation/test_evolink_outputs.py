@@ -16,6 +16,11 @@ def run_row(provider, model, **columns):
     return simulation.read_results()["r0"]
 
 
+def test_subtitles_are_stored_after_the_audio(provider):
+    result = run_row(provider, "sandbox-speech", prompt="Hello", **{"input.subtitles": True})
+    assert [file["path"].rpartition(".")[2] for file in result["files"]] == ["wav", "srt", "jsonl"]
+
+
 def test_lyrics_are_stored_whole_in_outputs(provider):
     result = run_row(provider, "sandbox-lyrics", prompt="la " * 700)
     (output,) = result["outputs"]
@@ -24,7 +29,9 @@ def test_lyrics_are_stored_whole_in_outputs(provider):
 
 
 def test_element_id_is_stored(provider):
-    parameters = {"element_name": "Ada"}
+    parameters = {"element_name": "Ada", "element_description": "A pilot"}
+    if provider == "evolink":  # The model reference requires it, and the sandbox's MCP schema lacks it.
+        parameters["reference_type"] = "image_refer"
     result = run_row(provider, "kling-custom-element", model_params=parameters)
     assert list(result["outputs"][0]) == ["element_id"]
 

@@ -183,7 +183,8 @@ def test_rows_of_unresolved_batch_keep_idempotency_key():
     simulation.faults.out_of_balance_after = None
     simulation.wait(HOUR)
     assert simulation.run(make_image_rows(5)).ok
-    assert (len(simulation.books.tasks), len({send.key for send in simulation.books.sends})) == (5, 2)
+    batch_keys = {send.key.partition(".")[0] for send in simulation.books.sends}
+    assert (len(simulation.books.tasks), len(batch_keys)) == (5, 2)
 
 
 def test_mcp_price_rise_after_approval_stops_submissions():

@@ -111,6 +111,7 @@ class Submitter:
                 each.target.redo_count,
                 each.target.step.name,
                 each.target.step.skip_checks,
+                kind=each.action.offer.kind,
             )
             for each in group
             for task_index in each.action.task_indexes

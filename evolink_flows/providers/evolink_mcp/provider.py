@@ -59,6 +59,7 @@ CAPABILITIES = ProviderCapabilities(
     accepts_urls=True,
     has_upload_quota=True,
     can_delete_uploads=False,
+    validates_inputs=True,
 )
 
 

@@ -250,10 +250,13 @@ async def test_unpriced_row_skips_the_estimate_only_with_an_explicit_limit(price
 
 
 async def test_priced_row_never_skips_the_estimate():
-    video = {"model": "seedance-2.5-text-to-video"}
+    video = {"model": "wan3.0-reference-video"}
     async with open_harness() as harness:
         mixed = await harness.build_requests(
-            [make_row(duration=5, **video), make_row(duration=5, model_params={"web_search": True}, **video)],
+            [
+                make_row(duration=5, **video),
+                make_row(duration=5, video_urls=[f"{UNREACHABLE_URL}/a.mp4"], **video),
+            ],
             "video",
         )
         no_longer_priced = await harness.build_requests(make_rows(1))

@@ -12,6 +12,7 @@ from evolink_flows.media.formats import (
     get_media_type,
 )
 from evolink_flows.media.info import CorruptMediaError, MediaInfo, UnsupportedMediaError
+from evolink_flows.media.noise import create_noise_png
 from evolink_flows.media.reader import create_thumbnail, read_media
 from evolink_flows.media.thumbnails import MAX_SELF_PREVIEW_BYTES, build_thumbnail_key, needs_thumbnail
 
@@ -24,6 +25,7 @@ __all__ = [
     "MediaInfo",
     "UnsupportedMediaError",
     "build_thumbnail_key",
+    "create_noise_png",
     "create_thumbnail",
     "get_extension",
     "get_media_kind",

@@ -1,12 +1,14 @@
 """Placeholders among equal results, and results that are damaged in transit."""
 
 import io
+from dataclasses import replace
 
 import pytest
 from PIL import Image, ImageDraw, PngImagePlugin
 
 from evolink_flows.core.clock import DAY, HOUR
 from evolink_flows.sandbox.messages import Response
+from evolink_flows.transfer import download
 from tests.simulation.helpers import assert_stored_once, for_each_provider, make_rows, override_responses
 from tests.simulation.simulation import Simulation
 
@@ -63,6 +65,16 @@ def build_edit(row_id, source, prompt="Remove the background"):
 def write_photo(directory, name):
     (path := directory / f"{name}.png").write_bytes(encode_card(name))
     return path
+
+
+def test_equal_pixels_for_different_prompts_are_rejected():
+    simulation = Simulation()
+    serve_cards(simulation)
+
+    assert simulation.run(make_rows(simulation, 3)).counts == {"rejected": 3}
+    lines = simulation.read_results().values()
+    assert {line["error"]["code"] for line in lines} == {"duplicate"}
+    assert len({line["files"][0]["sha256"] for line in lines}) == 3
 
 
 def test_equal_results_for_different_files_are_rejected(tmp_path):
@@ -139,3 +151,24 @@ def test_undecodable_result_is_kept_and_replaced_once_its_url_has_expired(age):
     assert simulation.run(rows, max_attempts=2).counts == {"stored": 1}
     assert len(simulation.books.tasks) == 2
     assert file["path"] in simulation.objects
+
+
+def test_restored_file_keeps_its_measurements_and_outcomes(monkeypatch):
+    """A later release may measure or judge the same bytes differently."""
+    simulation, rows = (
+        Simulation(),
+        [{"id": "clip", "model": "wan3.0-text-to-video", "prompt": "a", "duration": 3}],
+    )
+    simulation.run(rows)
+    before = simulation.read_results()["clip"]
+    del simulation.objects[before["files"][0]["path"]]
+    read_media = download.read_media
+    monkeypatch.setattr(
+        download,
+        "read_media",
+        lambda *args, **kwargs: replace(read_media(*args, **kwargs), duration_seconds=9),
+    )
+
+    assert simulation.run(rows).counts == {"stored": 1}
+    assert simulation.read_results()["clip"] == before
+    assert_stored_once(simulation, 1)

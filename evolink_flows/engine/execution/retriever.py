@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from evolink_flows.checks import BUILT_IN_CHECKS, build_check_request
 from evolink_flows.core.clock import Clock
 from evolink_flows.core.concurrency import PrioritySemaphore
@@ -105,7 +107,8 @@ class Retriever:
         status = await self.poller.poll_task(attempt, immediately=True)
         if isinstance(status, TaskStatus) and len(status.urls) >= len(attempt.files):
             result = await self._download_files(attempt, status.urls, (), False)
-            if result.error is None and tuple(result.files) != attempt.files:
+            stored_hashes = {file.sha256 for file in attempt.files}
+            if result.error is None and {file.sha256 for file in result.files} != stored_hashes:
                 self._record_stored(self.ledger.get_attempt(attempt.id), result)
 
     async def _download_files(
@@ -219,10 +222,16 @@ class Retriever:
         warning = next((file.warning for file in files if file.warning), warning)
         if isinstance(requested_count, int) and 0 < len(files) < requested_count:
             warning = f"Asked for {requested_count} files, and the service returned {format_count(len(files), 'file')}."
-        checks = result.checks
-        if files and "duplicate" not in item.skip_checks:
+        checks, skipped_checks = (
+            result.checks,
+            tuple(name for name in item.skip_checks if name in BUILT_IN_CHECKS),
+        )
+        if attempt.lost_paths and [file.sha256 for file in files] == [file.sha256 for file in attempt.files]:
+            # A restored file is not judged or measured anew: a child's identity may include its duration.
+            files = [replace(old, path=new.path) for old, new in zip(attempt.files, files, strict=True)]
+            checks, skipped_checks = (), attempt.skipped_checks
+        elif files and "duplicate" not in item.skip_checks:
             checks = (*checks, self.checker.check_duplicate(attempt, files[0]))
-        skipped_checks = tuple(name for name in item.skip_checks if name in BUILT_IN_CHECKS)
         self.ledger.append(events.FilesStored(attempt.id, files, warning, checks, skipped_checks))
         self.failing_since.pop((attempt.id, "download"), None)
         self.activity.record_stored_result()

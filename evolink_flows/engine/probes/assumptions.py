@@ -2,10 +2,6 @@
 
 import contextlib
 import hashlib
-import io
-import secrets
-
-from PIL import Image
 
 from evolink_flows.core.errors import EvolinkFlowsError
 from evolink_flows.core.result import Failure
@@ -20,6 +16,7 @@ from evolink_flows.engine.probes.registry import (
     describe_error_responses,
 )
 from evolink_flows.engine.probes.trial import SETTLEMENT_TIMEOUT_SECONDS, Trial
+from evolink_flows.media import create_noise_png
 from evolink_flows.providers.http import Http
 from evolink_flows.providers.protocol import Accepted, RetryableRejection, Upload
 from evolink_flows.transfer.download import DownloadRequest, DownloadResult, download_files
@@ -302,9 +299,7 @@ def _describe_job_error(trial: Trial) -> str:
 
 async def _upload_image(context: ProbeContext) -> tuple[Upload, str]:
     """Upload random pixels, so that the service has no earlier copy. Return the upload and its SHA-256."""
-    buffer = io.BytesIO()
-    Image.frombytes("L", (64, 64), secrets.token_bytes(64 * 64)).save(buffer, "png")
-    content = buffer.getvalue()
+    content = create_noise_png(64)
     file = Reference("probe.png", hashlib.sha256(content).hexdigest(), len(content), "image/png", "png")
     return await context.provider.upload_file(file, content), file.sha256
 

@@ -124,15 +124,19 @@ def _get_flat_colour(frame: av.VideoFrame) -> tuple[int, ...] | None:
 
 def _encode_thumbnail(picture: Picture, edge: int) -> bytes:
     """Return `picture` as a WebP of at most `edge` pixels on each side."""
-    frame, band_count = picture.frame, max(3, _get_band_count(picture.frame))
+    frame = picture.frame
     scale = min(1, edge / max(picture.unrotated_size))
     width, height = (max(1, round(side * scale)) for side in picture.unrotated_size)
-    if band_count == 3:  # FFmpeg resizes faster, but it blends in the colours of transparent pixels.
+    if frame.format.name != "rgba":  # FFmpeg is faster, but blends in the colours of transparent pixels.
         frame = frame.reformat(width, height, "rgb24", interpolation="AREA", threads=1)
-    pixels = b"".join(_iter_rows(frame))
-    image = pyvips.Image.new_from_memory(pixels, frame.width, frame.height, band_count, "uchar")
-    image = image.copy(interpretation="srgb")
-    if band_count == 4:
+        image = pyvips.Image.new_from_memory(b"".join(_iter_rows(frame)), width, height, 3, "uchar")
+        image = image.copy(interpretation="srgb")
+    else:
+        plane = frame.planes[0]
+        image = pyvips.Image.new_from_memory(
+            memoryview(plane), plane.line_size // 4, frame.height, 4, "uchar"
+        )
+        image = image.crop(0, 0, frame.width, frame.height).copy(interpretation="srgb")
         image = image.thumbnail_image(width, height=height, size="force")
     if picture.orientation != 1:
         image.set_type(pyvips.GValue.gint_type, "orientation", picture.orientation)

@@ -14,7 +14,7 @@ from evolink_flows.media.info import (
     UnsupportedMediaError,
     validate_pixel_count,
 )
-from evolink_flows.media.streams import open_container
+from evolink_flows.media.streams import LIMITATION_ERRORS, open_container
 lazy from evolink_flows.media.vips import pyvips
 
 MAX_IMAGE_BYTES = 256 * 2**20
@@ -51,8 +51,10 @@ def read_image(
             _read_with_vips(file.read(), info, decode, thumbnail_edge)
         else:
             raise UnsupportedMediaError(f"No decoder reads {extension} images.")
-    except (pyvips.Error, av.InvalidDataError, av.EOFError) as error:
-        # All threads share libvips's error text, so it may describe another file.
+    except LIMITATION_ERRORS:
+        raise
+    except (pyvips.Error, UnicodeDecodeError, av.FFmpegError) as error:
+        # libvips's error text is shared by all threads, and may quote bytes that pyvips fails to decode.
         reason = "its data is invalid or incomplete"
         if extension in _PARTIALLY_SUPPORTED_EXTENSIONS:
             info.may_be_truncated = True
@@ -93,8 +95,8 @@ def _read_with_vips(content: bytes, info: MediaInfo, decode: bool, thumbnail_edg
     options = {"n": -1} if extension in ("gif", "webp") else {}
     load = getattr(pyvips.Image, f"{_VIPS_LOADERS[extension]}load_buffer")
     image = load(content, access="sequential", fail_on="error", **options)
-    fields, width, height = image.get_fields(), image.width, image.get_page_height()
-    orientation = image.get("orientation") if "orientation" in fields else 1
+    width, height = image.width, image.get_page_height()
+    orientation = image.get("orientation") if image.get_typeof("orientation") else 1
     info.width, info.height = orient_size((width, height), orientation)
     if extension == "svg":
         return  # The time that rendering takes has no bound.
@@ -103,7 +105,7 @@ def _read_with_vips(content: bytes, info: MediaInfo, decode: bool, thumbnail_edg
         if not decode:
             return
     validate_pixel_count(width, height)
-    icc_profile = image.get("icc-profile-data") if "icc-profile-data" in fields else b""
+    icc_profile = image.get("icc-profile-data") if image.get_typeof("icc-profile-data") else b""
     image = image.colourspace("srgb")
     region = pyvips.Region.new(image[:4] if image.hasalpha() else image[:3].bandjoin(255))
 

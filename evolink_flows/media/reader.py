@@ -18,6 +18,8 @@ lazy from evolink_flows.media.streams import read_streams
 
 MAX_CONCURRENT_DECODES = min(os.process_cpu_count() or 1, 4)
 
+_LARGE_IMAGE_BYTES = 10 * 2**20
+"""Larger images are decoded one at a time, because each takes over 100 MB."""
 _MAX_JSON_BYTES = 16 * 2**20
 _MIN_PLACEHOLDER_BYTES = 100_000_000
 """An encoder that streams a WAV file cannot know its size, and declares a huge one."""
@@ -79,8 +81,11 @@ def _identify_file(
 def _decode_in_pool(
     file: IO[bytes], size_bytes: int, info: MediaInfo, decode: bool, thumbnail_edge: int | None
 ) -> None:
+    is_large_image = info.format.kind == "image" and size_bytes > _LARGE_IMAGE_BYTES
     try:
-        _get_executor().submit(_decode_file, file, size_bytes, info, decode, thumbnail_edge).result()
+        _get_executor(1 if is_large_image else MAX_CONCURRENT_DECODES).submit(
+            _decode_file, file, size_bytes, info, decode, thumbnail_edge
+        ).result()
     except (CorruptMediaError, UnsupportedMediaError) as error:
         # The traceback would keep the decoded pixels in memory.
         info.error = info.error or type(error)(str(error))
@@ -92,9 +97,9 @@ def _decode_in_pool(
 
 
 @functools.cache
-def _get_executor() -> ThreadPoolExecutor:
+def _get_executor(thread_count: int) -> ThreadPoolExecutor:
     """Few threads decode, because the allocator keeps the memory that each thread has used."""
-    return ThreadPoolExecutor(MAX_CONCURRENT_DECODES, thread_name_prefix="evolink-decode")
+    return ThreadPoolExecutor(thread_count, thread_name_prefix="evolink-decode")
 
 
 def _decode_file(

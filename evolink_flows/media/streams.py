@@ -26,6 +26,15 @@ SILENCE_PEAK = 32
 MAX_PACKET_COUNT = 1_000_000
 """About three hours of video with sound."""
 
+LIMITATION_ERRORS = (
+    av.error.PatchWelcomeError,
+    av.error.NotImplementedError,
+    av.error.DecoderNotFoundError,
+    av.error.ArgumentError,
+    av.error.MemoryError,
+)
+"""FFmpeg raises these for valid files too. Its other errors mean that a file is corrupt."""
+
 _AUDIO_ONLY_EXTENSIONS = frozendict(mov="m4a", webm="weba", mkv="mka", wmv="wma") | dict.fromkeys(
     ["mp4", "m4v", "3gp"], "m4a"
 )
@@ -93,7 +102,9 @@ def read_streams(file: IO[bytes], info: MediaInfo, *, decode: bool, thumbnail_ed
                 duration_seconds, info.duration_seconds = info.duration_seconds, None
                 info.is_blank = _is_silent(container, audio)
                 info.duration_seconds = duration_seconds
-    except (av.InvalidDataError, av.EOFError) as error:
+    except LIMITATION_ERRORS:
+        raise
+    except av.FFmpegError as error:
         raise CorruptMediaError(error.strerror) from error
 
 
@@ -169,7 +180,9 @@ def _iter_frames(container: InputContainer, stream: Any) -> Iterator[Any]:
     for packet in container.demux(stream):
         try:
             yield from stream.decode(packet)
-        except av.InvalidDataError:
+        except LIMITATION_ERRORS:
+            raise
+        except av.FFmpegError:
             if (invalid_packet_count := invalid_packet_count + 1) > _MAX_INVALID_PACKETS:
                 raise
 

@@ -10,7 +10,7 @@ from typing import IO
 from evolink_flows.core.result import Failure
 from evolink_flows.storage.protocol import Body
 
-MAX_BUFFER_BYTES = 4 * 2**20
+MAX_BUFFER_BYTES = 2 * 2**20
 
 
 class Spool:

@@ -220,3 +220,9 @@ def test_kind_needs_one_main_file_and_ignores_the_others(kind, names, status):
     }
     assert statuses.get("kind") == status
     assert status in ("failed", "unchecked") or set(statuses.values()) == {"passed"}
+
+
+def test_tags_in_another_encoding_are_ignored():
+    content = encode_audio("wav").replace(b"Lavf", b"\xff\xfe\xe9\xe9")
+    assert b"\xe9\xe9" in content[:100]
+    assert get_statuses(content) == {"decode": "passed", "blank": "passed"}

@@ -67,7 +67,7 @@ def describe_pictures(
         digest.update(b"%d %d %d" % (frame.width, frame.height, picture.orientation))
         for plane_index, plane in enumerate(frame.planes):
             is_padded = plane.line_size != plane.width * _get_band_count(frame)
-            for chunk in _iter_rows(frame, plane_index) if is_padded else [memoryview(plane)]:
+            for chunk in iter_rows(frame, plane_index) if is_padded else [memoryview(plane)]:
                 digest.update(chunk)
         colours.add(_get_flat_colour(frame))
         if thumbnail_edge and index in (0, thumbnail_index):
@@ -86,7 +86,7 @@ def _normalize_frame(frame: av.VideoFrame) -> av.VideoFrame:
         may_have_alpha = any(component.is_alpha for component in frame.format.components)
     if may_have_alpha:
         rgba = frame.reformat(format="rgba", threads=1)
-        if any(bytes(row)[3::4].count(255) < rgba.width for row in _iter_rows(rgba)):
+        if any(bytes(row)[3::4].count(255) < rgba.width for row in iter_rows(rgba)):
             return rgba
     return frame.reformat(format="rgb24", threads=1)
 
@@ -95,7 +95,7 @@ def _get_band_count(frame: av.VideoFrame) -> int:
     return _BAND_COUNTS.get(frame.format.name, 1)
 
 
-def _iter_rows(frame: av.VideoFrame, plane_index: int = 0) -> Iterator[memoryview]:
+def iter_rows(frame: av.VideoFrame, plane_index: int = 0) -> Iterator[memoryview]:
     """Yield each row's pixels without the padding that aligns it."""
     plane = frame.planes[plane_index]
     pixels, row_bytes = memoryview(plane), plane.width * _get_band_count(frame)
@@ -105,7 +105,7 @@ def _iter_rows(frame: av.VideoFrame, plane_index: int = 0) -> Iterator[memoryvie
 def _get_flat_colour(frame: av.VideoFrame) -> tuple[int, ...] | None:
     """Return the colour of a flat `frame`, () if it is fully transparent, and otherwise None."""
     plane, band_count = frame.planes[0], _get_band_count(frame)
-    if band_count == 4 and all(bytes(row)[3::4].count(0) == frame.width for row in _iter_rows(frame)):
+    if band_count == 4 and all(bytes(row)[3::4].count(0) == frame.width for row in iter_rows(frame)):
         return ()
     # The diagonal shows that most images are not flat, which saves a scan.
     diagonal = memoryview(plane)[:: plane.line_size + band_count][: frame.width]
@@ -114,7 +114,7 @@ def _get_flat_colour(frame: av.VideoFrame) -> tuple[int, ...] | None:
     if band_count == 1:
         return _get_flat_colour(frame.reformat(format="rgb24", threads=1))
     band_values: list[set[int]] = [set() for _ in range(band_count)]
-    for row in map(bytes, _iter_rows(frame)):
+    for row in map(bytes, iter_rows(frame)):
         for band, values in enumerate(band_values):
             values.update(row[band::band_count].translate(None, bytes(values)))
             if max(values) - min(values) > BLANK_TOLERANCE:
@@ -129,7 +129,7 @@ def _encode_thumbnail(picture: Picture, edge: int) -> bytes:
     width, height = (max(1, round(side * scale)) for side in picture.unrotated_size)
     if frame.format.name != "rgba":  # FFmpeg is faster, but blends in the colours of transparent pixels.
         frame = frame.reformat(width, height, "rgb24", interpolation="AREA", threads=1)
-        image = pyvips.Image.new_from_memory(b"".join(_iter_rows(frame)), width, height, 3, "uchar")
+        image = pyvips.Image.new_from_memory(b"".join(iter_rows(frame)), width, height, 3, "uchar")
         image = image.copy(interpretation="srgb")
     else:
         plane = frame.planes[0]

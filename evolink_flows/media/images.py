@@ -6,7 +6,7 @@ from typing import IO, Any
 
 import av
 
-from evolink_flows.media.frames import Picture, describe_pictures, orient_size
+from evolink_flows.media.frames import Picture, describe_pictures, iter_rows, orient_size
 from evolink_flows.media.info import (
     MAX_PIXELS,
     CorruptMediaError,
@@ -20,6 +20,7 @@ lazy from evolink_flows.media.vips import pyvips
 MAX_IMAGE_BYTES = 256 * 2**20
 MAX_ANIMATION_PIXELS = 500_000_000
 
+_STRIP_ROWS = 16
 _FFMPEG_DECODERS = frozendict(png="png", jpg="mjpeg", webp="webp")
 _FFMPEG_DEMUXERS = frozendict(apng="apng", bmp="bmp_pipe", jpx="j2k_pipe", psd="psd_pipe")
 """For the formats that libvips cannot read."""
@@ -112,10 +113,20 @@ def _read_with_vips(content: bytes, info: MediaInfo, decode: bool, thumbnail_edg
     def iter_pictures() -> Iterator[Picture]:
         for frame_count, top in enumerate(range(0, image.height, height), 1):
             _validate_frame_count(frame_count, width, height)
-            frame = av.VideoFrame.from_bytes(bytes(region.fetch(0, top, width, height)), width, height)
-            yield Picture(frame, orientation, icc_profile)
+            yield Picture(_fetch_frame(region, top, width, height), orientation, icc_profile)
 
     describe_pictures(iter_pictures(), info, thumbnail_edge)
+
+
+def _fetch_frame(region: Any, top: int, width: int, height: int) -> av.VideoFrame:
+    """Copy RGBA pixels in strips, because each libvips operation buffers the whole area that is fetched."""
+    frame = av.VideoFrame(width, height, "rgba")
+    rows, row_bytes = iter_rows(frame), 4 * width
+    for offset in range(0, height, _STRIP_ROWS):
+        strip = memoryview(region.fetch(0, top + offset, width, min(_STRIP_ROWS, height - offset)))
+        for start in range(0, len(strip), row_bytes):
+            next(rows)[:] = strip[start : start + row_bytes]
+    return frame
 
 
 def _validate_frame_count(frame_count: int, width: int, height: int) -> None:

@@ -119,7 +119,7 @@ class _Send:
 
     async def _call_tool(self, arguments: dict[str, Any], quote: dict[str, Any] | None) -> dict[str, Any]:
         batch = self._request.batch
-        arguments = arguments | {"model": batch.model, "media_seconds": batch.media_seconds}
+        arguments = arguments | {"model": batch.model, **batch.usage_arguments}
         arguments |= {"skip_estimate": True} if quote is None else {"pricing_quote": quote}
         return await self._client.call(f"generate_{self._request.kind}", arguments, deadline=self._deadline)
 

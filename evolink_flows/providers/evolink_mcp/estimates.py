@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from msgspec import Struct
 
@@ -16,6 +16,8 @@ from evolink_flows.providers.evolink.pricing.request import Request, extract_pri
 from evolink_flows.providers.evolink_mcp.client import EvoLinkMcpClient
 from evolink_flows.providers.evolink_mcp.errors import ToolError
 from evolink_flows.providers.evolink_mcp.rate_limiter import call_with_retries
+from evolink_flows.providers.evolink_mcp.schemas import UsageArguments
+from evolink_flows.providers.evolink_mcp.usage import compute_usage
 
 MAX_ROWS_PER_CALL = 50
 
@@ -28,12 +30,25 @@ _TEXT_TOKEN_USAGE = frozenset({"input_tokens", "output_tokens"})
 _BATCH_KEY_INPUTS = ("duration", "max_fps", "web_search", "image_search")
 
 
-class Batch(Struct, frozen=True):
+class Batch(Struct, frozen=True, omit_defaults=True):
     """The arguments that a quote covers."""
 
     model: str
     inputs: list[dict[str, Any]]
     media_seconds: float | None
+    pricing_parameters: dict[str, Any] | None = None
+
+    @classmethod
+    def from_row(cls, row: Row, inputs: list[dict[str, Any]]) -> Self:
+        """`row` is any of the rows of `inputs`, which have equal batch keys."""
+        usage = compute_usage(row)
+        return cls(row.model, inputs, usage.media_seconds, usage.pricing_parameters)
+
+    @property
+    def usage_arguments(self) -> UsageArguments:
+        if self.pricing_parameters:
+            return {"pricing_parameters": self.pricing_parameters}
+        return {"media_seconds": self.media_seconds}
 
 
 class Estimate(Struct, frozen=True):
@@ -51,15 +66,19 @@ class Estimate(Struct, frozen=True):
 def compute_batch_key(row: Row) -> Hashable:
     """Return a key that is equal for rows that may share a call.
 
-    A call has one model and one `media_seconds`. The other values determine whether a row has a price,
-    and the server issues no quote for a batch that contains an unpriced row.
+    A call has one model and one usage, and a list of durations describes one list of videos. The other values
+    determine whether a row has a price, and the server issues no quote for a batch with an unpriced row.
     """
     settings = {column: value for column, _, value in extract_priced_inputs(row.input, _BATCH_KEY_INPUTS)}
     request = Request(settings)
     duration, has_video = settings.get("duration"), request.video_count > 0
+    parameters = compute_usage(row).pricing_parameters or {}
+    has_duration_list = isinstance(parameters.get("input_seconds"), list)
     return (
         row.model,
         row.media_seconds,
+        tuple(map(str, parameters.items())),
+        tuple(row.replace_references(lambda file: file.sha256)["video_urls"]) if has_duration_list else None,
         has_video,
         duration in (-1, "auto"),
         has_video and duration is None,
@@ -72,7 +91,7 @@ async def fetch_estimate(client: EvoLinkMcpClient, batch: Batch) -> Estimate:
     """Raise `ToolError` for invalid inputs. An input with no price is returned as `needs_input`."""
     try:
         response = await call_with_retries(
-            partial(client.estimate_cost, batch.model, inputs=batch.inputs, media_seconds=batch.media_seconds)
+            partial(client.estimate_cost, batch.model, inputs=batch.inputs, **batch.usage_arguments)
         )
     except ToolError as error:
         if (
@@ -102,9 +121,7 @@ async def fetch_estimate(client: EvoLinkMcpClient, batch: Batch) -> Estimate:
 async def fetch_item_quote(client: EvoLinkMcpClient, batch: Batch, index: int) -> dict[str, Any]:
     """Return a quote for a single call, which a batch's quote does not cover. It is empty if there is no price."""
     response = await call_with_retries(
-        partial(
-            client.estimate_cost, batch.model, input=batch.inputs[index], media_seconds=batch.media_seconds
-        )
+        partial(client.estimate_cost, batch.model, input=batch.inputs[index], **batch.usage_arguments)
     )
     return coerce_dict(response.get("pricing_quote"))
 

@@ -19,7 +19,7 @@ from evolink_flows.core.row import Reference, Row
 from evolink_flows.core.validation import ValidationIssue
 from evolink_flows.providers.coercion import coerce_dict, coerce_list
 from evolink_flows.providers.evolink.pricing import MediaDurations, Pricer
-from evolink_flows.providers.evolink.pricing.quirks import MISSING_AUDIO_SECONDS
+from evolink_flows.providers.evolink.pricing.quirks import DRAFT_SURCHARGE_REASON, MISSING_AUDIO_SECONDS
 from evolink_flows.providers.evolink.pricing.request import REFERENCE_INPUTS
 from evolink_flows.providers.evolink_mcp.client import EvoLinkMcpClient
 from evolink_flows.providers.evolink_mcp.errors import ToolError
@@ -30,6 +30,7 @@ from evolink_flows.providers.evolink_mcp.estimates import (
     fetch_estimate,
 )
 from evolink_flows.providers.evolink_mcp.rate_limiter import call_with_retries
+from evolink_flows.providers.evolink_mcp.usage import compute_usage
 
 MAX_MEDIA_SECONDS = 3600
 MAX_CACHED_ESTIMATES = 100_000
@@ -100,7 +101,7 @@ class RowPricer:
             for pending in batch
         ]
         try:
-            estimate = await fetch_estimate(self._client, Batch(first.model, inputs, first.media_seconds))
+            estimate = await fetch_estimate(self._client, Batch.from_row(first, inputs))
         except ToolError as error:
             if error.retryable or error.category not in _INPUT_ERROR_CATEGORIES:
                 raise
@@ -140,6 +141,8 @@ def _merge_prices(server: Price, local: Price) -> Price:
     """Take the higher amount: the server evaluates only the rule, and its quote limits the submission."""
     if local.reason == MISSING_AUDIO_SECONDS.reason:
         return local  # The server has priced the video's duration, which is not the billed one.
+    if local.reason == DRAFT_SURCHARGE_REASON and server.is_known:
+        server = replace(server, status="partial")  # The server was told that the draft had no input video.
     return replace(
         server,
         amount=server.amount and max(server.amount, local.amount or 0),
@@ -175,7 +178,7 @@ def _compute_cache_key(row: Row, local_price: Price) -> bytes:
         name: _mask_urls(value) if name in REFERENCE_INPUTS else value
         for name, value in row.replace_references(_build_placeholder_url).items()
     }
-    content = msgspec.json.encode([row.model, input, row.media_seconds, local_price], order="sorted")
+    content = msgspec.json.encode([row.model, input, compute_usage(row), local_price], order="sorted")
     return hashlib.blake2b(content, digest_size=16).digest()
 
 

@@ -24,12 +24,15 @@ class Amounts(TypedDict):
     usd: str
 
 
-class EstimateArguments(TypedDict, total=False):
+class UsageArguments(TypedDict, total=False):
+    media_seconds: float | None
+    pricing_parameters: dict[str, str | float | bool | list[float]]
+
+
+class EstimateArguments(UsageArguments, total=False):
     input: Json
     inputs: list[Json]
     """1 to 50 items, in place of `input`."""
-    media_seconds: float | None
-    pricing_parameters: dict[str, str | float | bool]
 
 
 class GenerateArguments(EstimateArguments, total=False):

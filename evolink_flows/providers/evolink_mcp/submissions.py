@@ -36,7 +36,7 @@ async def prepare_request(
         if error.retryable:
             raise
         raise InputError(str(error)) from error
-    batch = Batch(first.row.model, [request.input for request in requests], first.row.media_seconds)
+    batch = Batch.from_row(first.row, [request.input for request in requests])
     try:
         current_estimate = await fetch_estimate(client, batch)
     except ToolError as error:

@@ -167,8 +167,11 @@ def _parse_media_seconds(request: GenerationRequest) -> Fraction | None:
         )
     name = "duration_seconds" if request.model.operation == "lip_sync" else "input_seconds"
     seconds = given.get(name, request.arguments.get("media_seconds"))
+    if seconds is None:
+        return None
     try:
-        return None if seconds is None else Fraction(str(seconds))
+        durations = seconds if isinstance(seconds, list) else [seconds]
+        return sum((Fraction(str(duration)) for duration in durations), Fraction())
     except ValueError:
         raise build_estimate_error(
             "invalid_quote_parameter", f"{name} must be a number.", param=name

@@ -237,6 +237,7 @@ def _build_gpt_quirks(
     )
 
 
+DRAFT_SURCHARGE_REASON = f"A draft that had an input video costs more to finish. {CUSTOM_PRICE_HINT}"
 _UNKNOWN_DURATION = Missing(f"The price depends on a duration that only EvoLink knows. {CUSTOM_PRICE_HINT}")
 
 # Each key is one or more glob patterns for a model id. The first match applies.
@@ -286,7 +287,7 @@ _QUIRKS = {
                 content_filter=Provided(False, "source_task_id"), input_seconds=Provided(0, "source_task_id")
             ),
         ),
-        unknown_surcharge=f"A draft that had an input video costs more to finish. {CUSTOM_PRICE_HINT}",
+        unknown_surcharge=DRAFT_SURCHARGE_REASON,
     ),
     "seedance-2.6-flash-video-edit": _build_seedance_quirks(
         round_total=billed_seconds.round_up_to_seconds, is_edit=True

@@ -76,8 +76,11 @@ class Vendor:
     """Takes the model's kind too, if it is known."""
     iter_value_issues: Callable[[Row], Iterable[ValidationIssue]] = lambda row: ()
     """At most one issue for each input, with `message` and `column`."""
-    iter_file_issues: Callable[[Row, Mapping[str, ExpectedResult]], Iterable[ValidationIssue]] = lambda *_: ()
-    """Likewise. The mapping describes, by placeholder URL, the parents' files that do not exist yet."""
+    iter_file_issues: Callable[[Row, Mapping[str, ExpectedResult], bool], Iterable[ValidationIssue]] = (
+        lambda *_: ()
+    )
+    """Likewise. The mapping describes, by placeholder URL, the parents' files that do not exist yet. With the last
+    argument, a file may be below the minimum size."""
     find_id_lifetime: Callable[[str, str], IdLifetime | None] = lambda model, name: None
     list_other_vendors: Callable[[], Sequence[Vendor]] = field(default=tuple, repr=False)
 

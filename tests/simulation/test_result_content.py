@@ -172,3 +172,9 @@ def test_restored_file_keeps_its_measurements_and_outcomes(monkeypatch):
     assert simulation.run(rows).counts == {"stored": 1}
     assert simulation.read_results()["clip"] == before
     assert_stored_once(simulation, 1)
+
+
+def test_miniature_is_a_valid_reference_for_a_simulated_service(tmp_path):
+    row = {"model": "wan3.0-reference-video", "image_urls": str(write_photo(tmp_path, "mug")), "duration": 3}
+
+    assert Simulation().run([row]).counts == {"stored": 1}

@@ -25,7 +25,6 @@ _UNSCORED = Failure(
 )
 _UPSTREAM_PENDING = Failure("upstream_pending", "A parent generation is not stored yet.")
 UPSTREAM_FAILED = "upstream_failed"
-_MINIATURE_EDGE, _FULL_EDGE = 256, 1280
 
 _STATUS_PRECEDENCE: tuple[Status, ...] = (
     "unknown", "running", "undelivered", "expired", "failed", "rejected", "pending", "stored",
@@ -199,8 +198,6 @@ class RowEvaluator:
         files = tuple(
             _build_reference(location, file) for attempt in state.attempts for file in attempt.files
         )
-        if self._ledger.state.is_sandbox:
-            files = tuple(map(_scale_miniature, files))
         outputs = tuple(output for attempt in state.attempts for output in attempt.outputs)
         durations = tuple(file.duration_seconds for file in files)
         return ParentResult(
@@ -227,13 +224,6 @@ def _build_reference(location: str, file: StoredFile) -> Reference:
         height=file.height,
         has_transparency=file.has_transparency,
     )
-
-
-def _scale_miniature(file: Reference) -> Reference:
-    """The sandbox's results are miniatures, below the minimum size of most models that take them."""
-    if not (file.width and file.height) or (edge := max(file.width, file.height)) > _MINIATURE_EDGE:
-        return file
-    return replace(file, width=file.width * _FULL_EDGE // edge, height=file.height * _FULL_EDGE // edge)
 
 
 def _get_acceptance_number(state: GenerationState) -> int:

@@ -21,9 +21,11 @@ def find_own_issue(
     expected: Mapping[str, ExpectedResult],
     *,
     validates_values: bool,
+    is_simulated: bool,
 ) -> ValidationIssue | None:
     """Validate what the table and the pipeline determine. `row` is `planned` with placeholders for its parents."""
-    issues = [*vendor.iter_file_issues(row, expected)]
+    # Tests against a simulated service use miniatures.
+    issues = [*vendor.iter_file_issues(row, expected, is_simulated)]
     if validates_values:
         # A placeholder stands in for a parent's number or id, so its value says nothing.
         issues[:0] = [
@@ -43,7 +45,8 @@ def find_own_issue(
 def find_parent_issue(vendor: Vendor, step: StepSpec, planned: Row, row: Row) -> str | None:
     """Return a message if `row`, which is `planned` with its parents' results, has one that its model excludes."""
     bound = {binding.column for binding in planned.bindings}
-    issues = itertools.chain(vendor.iter_value_issues(row), vendor.iter_file_issues(row, {}))
+    # Only a simulated service returns a result below a model's minimum size.
+    issues = itertools.chain(vendor.iter_value_issues(row), vendor.iter_file_issues(row, {}, True))
     if issue := _select_issue(vendor, step, (issue for issue in issues if issue.column in bound)):
         return f"{row.model} does not accept the result of its parent in {issue.column}: {issue.message}"
     return None

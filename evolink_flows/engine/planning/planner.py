@@ -61,7 +61,7 @@ class Planner:
         pricer = Pricer(self.provider, self.options, ledger.retry)
         quoter = ChunkQuoter(
             spec,
-            self.provider.capabilities,
+            self.provider,
             pricer,
             models,
             self.account.allowed_models if self.account else None,

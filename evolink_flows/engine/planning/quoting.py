@@ -25,7 +25,8 @@ from evolink_flows.pipeline import (
     has_unbounded_input,
 )
 from evolink_flows.providers import get_vendor
-from evolink_flows.providers.protocol import Model, ProviderCapabilities
+from evolink_flows.providers.protocol import Model, Provider
+from evolink_flows.transfer.url_policy import is_loopback
 
 _UNBOUNDED_PRICE = Price("needs_input", None, "An input is a number from a parent that is not generated yet.")
 
@@ -59,7 +60,7 @@ class ChunkQuoter:
     def __init__(
         self,
         spec: PipelineSpec,
-        capabilities: ProviderCapabilities,
+        provider: Provider,
         pricer: Pricer,
         models: Mapping[str, Model | ValidationIssue],
         allowed_models: frozenset[str] | None,
@@ -67,8 +68,9 @@ class ChunkQuoter:
     ) -> None:
         """`models` is keyed by the names as typed and by the canonical ids."""
         self._spec = spec
-        self._vendor = get_vendor(capabilities.vendor)
-        self._validates_values = not capabilities.validates_inputs
+        self._vendor = get_vendor(provider.capabilities.vendor)
+        self._validates_values = not provider.capabilities.validates_inputs
+        self._is_simulated = is_loopback(provider.service_url)
         self._pricer = pricer
         self._models = models
         self._allowed_models = allowed_models
@@ -155,6 +157,7 @@ class ChunkQuoter:
             row if row.model == model else replace(row, model=model),
             request.expected_files,
             validates_values=self._validates_values,
+            is_simulated=self._is_simulated,
         )
 
     def _build_offer(self, request: _PriceRequest, row: Row, price: Price | ValidationIssue) -> Offer | None:

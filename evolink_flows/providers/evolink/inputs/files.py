@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from evolink_flows.core.row import Reference, Row
 from evolink_flows.core.sizes import parse_pixel_size, parse_ratio
@@ -39,11 +40,13 @@ class _File(Struct, frozen=True):
     seconds: float | None = None
 
 
-def iter_file_issues(row: Row, expected: Mapping[str, ExpectedResult]) -> Iterator[ValidationIssue]:
+def iter_file_issues(
+    row: Row, expected: Mapping[str, ExpectedResult], accepts_small_files: bool = False
+) -> Iterator[ValidationIssue]:
     if _INPUTS_WITH_FILES.isdisjoint(row.input):
         return
     values = flatten_input(row.input)
-    for name, limits in _get_file_limits(row.model).items():
+    for name, limits in _get_file_limits(row.model, accepts_small_files).items():
         if name not in values:
             continue
         references = row.references.get(name.partition(".")[0], {}) if row.references else {}
@@ -57,12 +60,12 @@ def iter_file_issues(row: Row, expected: Mapping[str, ExpectedResult]) -> Iterat
 
 
 @functools.lru_cache(maxsize=1024)
-def _get_file_limits(model_id: str) -> dict[str, FileLimits]:
+def _get_file_limits(model_id: str, accepts_small_files: bool) -> dict[str, FileLimits]:
     """The kind of a file is validated in every model, also in one that is newer than the data."""
     if (model := find_model_inputs(model_id)) is None:
         return dict.fromkeys(FILE_KINDS, _NO_LIMITS)
     return {
-        name: limits.files
+        name: replace(limits.files, min_edge=None) if accepts_small_files else limits.files
         for name, limits in model.inputs.items()
         if name in FILE_KINDS or limits.files != _NO_LIMITS
     }

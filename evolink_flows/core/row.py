@@ -29,6 +29,8 @@ class Reference(Struct, frozen=True, omit_defaults=True):
     height: int | None = None
     has_transparency: bool | None = None
     """Whether an image has a pixel that is not opaque. None if unknown."""
+    decode_error: str | None = None
+    """Why the content is corrupt. A row with such a file still loads, because its result may be stored."""
 
 
 class ParentField(Struct, frozen=True, omit_defaults=True):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from evolink_flows.core.errors import StorageError
 from evolink_flows.core.row import Reference
 from evolink_flows.manifest.values import CellError
-from evolink_flows.media import read_media
+from evolink_flows.media import CorruptMediaError, read_media
 from evolink_flows.storage import StorePool
 
 MAX_REFERENCE_BYTES = 100 * 2**20
@@ -39,7 +39,7 @@ def inspect_media(location: str, stores: StorePool) -> Media:
             raise CellError(f"cannot be read. {error}") from error
         if not size:
             raise CellError("is an empty file.")
-        info = read_media(copy, decode=False)
+        info = read_media(copy, thumbnail=False)
     if info.format.kind is None:
         raise CellError("is not an image, video or audio file. No other file type is uploaded.")
     reference = Reference(
@@ -48,5 +48,6 @@ def inspect_media(location: str, stores: StorePool) -> Media:
         width=info.width,
         height=info.height,
         has_transparency=info.has_transparency,
+        decode_error=str(info.error) if isinstance(info.error, CorruptMediaError) else None,
     )
     return Media(reference, info.duration_seconds)

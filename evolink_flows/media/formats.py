@@ -56,6 +56,8 @@ FORMATS = frozendict(
         FileFormat("avi", "video/x-msvideo", rb"RIFF....AVI ", "avi"),
         FileFormat("flv", "video/x-flv", rb"FLV\x01", "flv"),
         FileFormat("mpg", "video/mpeg", rb"\0\0\x01\xba", "mpeg"),
+        FileFormat("ts", "video/mp2t", rb"G[\x00-\x1f\x40-\x5f].{186}(?:G.{187}){2}", "mpegts"),
+        FileFormat("tsa", "audio/mp2t", demuxer="mpegts"),
         FileFormat("wav", "audio/x-wav", rb"(?:RIFF|RF64)....WAVE", "wav"),
         FileFormat("aiff", "audio/x-aiff", rb"FORM....AIF[FC]", "aiff"),
         FileFormat("flac", "audio/x-flac", rb"fLaC", "flac"),
@@ -76,13 +78,17 @@ FORMATS = frozendict(
     ]
 )
 _SYNONYMS = frozendict(jpeg="jpg", tiff="tif", opus="ogg", heif="heic", mid="midi")
-MEDIA_EXTENSIONS = frozenset([*_SYNONYMS, *(name for name, item in FORMATS.items() if item.kind)])
-"""Of images, video and audio."""
+MEDIA_EXTENSIONS = frozenset([*_SYNONYMS, *(name for name, item in FORMATS.items() if item.kind)]) - {
+    "ts",
+    "tsa",
+}
+"""Of images, video and audio. These turn a cell's text into a path, so an addition can change row hashes."""
 TEXT_EXTENSIONS = frozenset(["srt", "vtt", "lrc", "txt", "json", "jsonl"])
 
 _SIGNED_FORMATS = [file_format for file_format in FORMATS.values() if file_format.signature]
 _SIGNATURES = re.compile(b"|".join(b"(%s)" % item.signature for item in _SIGNED_FORMATS), re.DOTALL)
-_SHORT_SIGNATURE_EXTENSIONS = ("aac", "mp3", "jxl", "jpg", "mpg", "tif")
+_PADDED_MP3 = re.compile(rb"\0+(?:ID3[\x02-\x04]|%s)" % FORMATS["mp3"].signature)
+_SHORT_SIGNATURE_EXTENSIONS = ("aac", "mp3", "jxl", "jpg", "mpg", "tif", "ts")
 """Raw samples can start with the signature of one of these."""
 
 
@@ -111,6 +117,8 @@ def detect_binary_format(file: IO[bytes], head: bytes, *, may_be_raw: bool) -> F
         tagged_format = _match_signature(file.read(16))
         return tagged_format if tagged_format and tagged_format.kind == "audio" else FORMATS["mp3"]
     file_format = _match_signature(head)
+    if file_format is None and _PADDED_MP3.match(head):
+        file_format = FORMATS["mp3"]
     if file_format is FORMATS["png"] and b"acTL" in head.partition(b"IDAT")[0]:
         return FORMATS["apng"]
     if may_be_raw and file_format and file_format.extension in _SHORT_SIGNATURE_EXTENSIONS:

@@ -59,6 +59,7 @@ def describe_pictures(
 ) -> None:
     """Fill in `info` from a file's frames. Only one frame is in memory at a time."""
     digest, colours, has_transparency = xxhash.xxh3_64(), set(), False
+    is_thumbnail_flat = False
     for index, picture in enumerate(pictures):
         if index == 0:
             info.width, info.height = orient_size(picture.unrotated_size, picture.orientation)
@@ -69,8 +70,10 @@ def describe_pictures(
             is_padded = plane.line_size != plane.width * _get_band_count(frame)
             for chunk in iter_rows(frame, plane_index) if is_padded else [memoryview(plane)]:
                 digest.update(chunk)
-        colours.add(_get_flat_colour(frame))
-        if thumbnail_edge and index in (0, thumbnail_index):
+        colours.add(colour := _get_flat_colour(frame))
+        is_better_thumbnail = colour is None and (is_thumbnail_flat or index == thumbnail_index)
+        if thumbnail_edge and (index == 0 or is_better_thumbnail):
+            is_thumbnail_flat = colour is not None
             info.thumbnail = _encode_thumbnail(picture, thumbnail_edge)
     info.pixel_hash, info.has_transparency = digest.hexdigest(), has_transparency
     info.is_blank = len(colours) == 1 and None not in colours

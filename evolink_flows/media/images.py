@@ -1,5 +1,6 @@
 """Reads images. FFmpeg decodes the common formats in less time than libvips, which has the last word."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO, Any
@@ -28,8 +29,20 @@ _VIPS_LOADERS = frozendict(
     png="png", jpg="jpeg", webp="webp", gif="gif", tif="tiff", avif="heif", heic="heif", svg="svg"
 )
 """A loader is always called by name and on a buffer, so no file selects another or refers to other files."""
-_PARTIALLY_SUPPORTED_EXTENSIONS = ("tif", "heic", "svg", "bmp", "jpx", "psd")
+_PARTIALLY_SUPPORTED_EXTENSIONS = ("tif", "svg", "bmp", "jpx", "psd")
 """Only some valid variants of these formats can be read, so an error does not prove corruption."""
+
+
+def estimate_decoded_bytes(file: IO[bytes], extension: str) -> float:
+    """Return the size of one RGBA frame according to the header, or infinity if libvips cannot read that."""
+    extension = "png" if extension == "apng" else extension
+    if extension == "svg":
+        return 0  # It is not rendered.
+    if extension in _VIPS_LOADERS:
+        with suppress(pyvips.Error, UnicodeDecodeError):
+            image = _load_with_vips(file, extension)
+            return int(image.width * image.height * (4 if image.format == "uchar" else 8))
+    return math.inf
 
 
 def read_image(
@@ -41,7 +54,28 @@ def read_image(
         raise UnsupportedMediaError(f"The image exceeds the limit of {MAX_IMAGE_BYTES >> 20} MiB.")
     if decode and (frame := _decode_with_ffmpeg(file, size_bytes, extension)):
         describe_pictures([Picture.from_frame(frame)], info, thumbnail_edge)
-        return
+    else:
+        _read_any_format(file, info, decode, thumbnail_edge)
+    if info.is_blank and extension in ("png", "tif"):
+        info.is_blank = not _has_distinct_data_values(_load_with_vips(file, extension))
+
+
+def _has_distinct_data_values(image: Any) -> bool:
+    """In a label mask or a depth map, which is greyscale or above 8 bits, the least difference is content."""
+    if image.hasalpha() or (image.bands > 1 and image.format == "uchar"):
+        return False
+    return any(minimum != maximum for minimum, maximum, *_ in image.stats().tolist()[1:])
+
+
+def _load_with_vips(file: IO[bytes], extension: str, **options: int) -> Any:
+    """Parse the header. Pixels are decoded on demand."""
+    file.seek(0)
+    load = getattr(pyvips.Image, f"{_VIPS_LOADERS[extension]}load_buffer")
+    return load(file.read(), access="sequential", fail_on="error", **options)
+
+
+def _read_any_format(file: IO[bytes], info: MediaInfo, decode: bool, thumbnail_edge: int | None) -> None:
+    extension = info.format.extension
     file.seek(0)
     is_avif_sequence = file.read(12)[8:] == b"avis" and extension == "avif"
     file.seek(0)
@@ -49,12 +83,14 @@ def read_image(
         if demuxer := "mov" if is_avif_sequence else _FFMPEG_DEMUXERS.get(extension):
             describe_pictures(_iter_container_pictures(file, demuxer), info, thumbnail_edge)
         elif extension in _VIPS_LOADERS:
-            _read_with_vips(file.read(), info, decode, thumbnail_edge)
+            _read_with_vips(file, info, decode, thumbnail_edge)
         else:
             raise UnsupportedMediaError(f"No decoder reads {extension} images.")
     except LIMITATION_ERRORS:
         raise
     except (pyvips.Error, UnicodeDecodeError, av.FFmpegError) as error:
+        if extension == "heic":  # The libvips wheel reads the header, but has no HEVC decoder.
+            raise UnsupportedMediaError("No decoder reads heic images.") from error
         # libvips's error text is shared by all threads, and may quote bytes that pyvips fails to decode.
         reason = "its data is invalid or incomplete"
         if extension in _PARTIALLY_SUPPORTED_EXTENSIONS:
@@ -91,11 +127,10 @@ def _iter_container_pictures(file: IO[bytes], demuxer: str) -> Iterator[Picture]
             raise CorruptMediaError("it has no frame")
 
 
-def _read_with_vips(content: bytes, info: MediaInfo, decode: bool, thumbnail_edge: int | None) -> None:
+def _read_with_vips(file: IO[bytes], info: MediaInfo, decode: bool, thumbnail_edge: int | None) -> None:
     extension = info.format.extension
     options = {"n": -1} if extension in ("gif", "webp") else {}
-    load = getattr(pyvips.Image, f"{_VIPS_LOADERS[extension]}load_buffer")
-    image = load(content, access="sequential", fail_on="error", **options)
+    image = _load_with_vips(file, extension, **options)
     width, height = image.width, image.get_page_height()
     orientation = image.get("orientation") if image.get_typeof("orientation") else 1
     info.width, info.height = orient_size((width, height), orientation)

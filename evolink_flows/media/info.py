@@ -23,6 +23,7 @@ class MediaInfo:
     has_transparency: bool | None = None
     is_blank: bool | None = None
     pixel_hash: str | None = None
+    """Of a video, it covers the audio packets too."""
     thumbnail: bytes | None = field(default=None, repr=False)
     """A WebP image."""
     error: CorruptMediaError | UnsupportedMediaError | None = None

@@ -12,14 +12,20 @@ from evolink_flows.media.formats import FORMATS, HEAD_BYTES, TEXT_EXTENSIONS, Fi
 from evolink_flows.media.info import CorruptMediaError, MediaInfo, UnsupportedMediaError
 from evolink_flows.media.text import decode_text, detect_text_format
 from evolink_flows.media.thumbnails import THUMBNAIL_EDGE_PIXELS, is_thumbnail_required
-from evolink_flows.media.truncation import get_declared_size, is_end_missing
-lazy from evolink_flows.media.images import read_image
+from evolink_flows.media.truncation import (
+    get_declared_size,
+    is_concatenated_wav,
+    is_end_missing,
+    read_tiff_size,
+)
+lazy from evolink_flows.media.images import estimate_decoded_bytes, read_image
 lazy from evolink_flows.media.streams import read_streams
 
 MAX_CONCURRENT_DECODES = min(os.process_cpu_count() or 1, 4)
 
-_LARGE_IMAGE_BYTES = 10 * 2**20
-"""Larger images are decoded one at a time, because each takes over 100 MB."""
+_LARGE_FILE_BYTES = 10 * 2**20
+_LARGE_DECODED_BYTES = 64 * 2**20
+"""An image above either size is decoded in the single-thread pool, because it takes over 100 MB."""
 _MAX_JSON_BYTES = 16 * 2**20
 _MIN_PLACEHOLDER_BYTES = 100_000_000
 """An encoder that streams a WAV file cannot know its size, and declares a huge one."""
@@ -33,6 +39,7 @@ def read_media(
     announced_extension: str | None = None,
     raw_format: str | None = None,
     decode: bool = True,
+    thumbnail: bool = True,
 ) -> MediaInfo:
     """Describe the seekable `file`, and rewind it. Blocks, and never raises for any content.
 
@@ -41,8 +48,11 @@ def read_media(
     transparency are certain to be filled in.
     """
     info, size_bytes = _identify_file(file, announced_extension, raw_format)
-    has_thumbnail = decode and is_thumbnail_required(info.format.extension, size_bytes)
+    has_thumbnail = decode and thumbnail and is_thumbnail_required(info.format.extension, size_bytes)
     _decode_in_pool(file, size_bytes, info, decode, THUMBNAIL_EDGE_PIXELS if has_thumbnail else None)
+    if is_concatenated_wav(file):
+        info.duration_seconds = None  # Some decoders stop after the first part, and others do not.
+    file.seek(0)
     return info
 
 
@@ -72,7 +82,7 @@ def _identify_file(
     elif raw_format:
         info.format = FORMATS.get(raw_format) or FileFormat(raw_format, FORMATS["pcm"].media_type)
     info.may_be_truncated = is_end_missing(file, info.format, head, size_bytes)
-    declared_bytes = get_declared_size(head)
+    declared_bytes = read_tiff_size(file) if info.format.extension == "tif" else get_declared_size(head)
     if size_bytes + _SIZE_TOLERANCE_BYTES < declared_bytes < _MIN_PLACEHOLDER_BYTES:
         info.error = CorruptMediaError(f"it ends after {size_bytes:,} of {declared_bytes:,} bytes")
     return info, size_bytes
@@ -81,8 +91,11 @@ def _identify_file(
 def _decode_in_pool(
     file: IO[bytes], size_bytes: int, info: MediaInfo, decode: bool, thumbnail_edge: int | None
 ) -> None:
-    is_large_image = info.format.kind == "image" and size_bytes > _LARGE_IMAGE_BYTES
     try:
+        is_large_image = info.format.kind == "image" and (
+            size_bytes > _LARGE_FILE_BYTES
+            or estimate_decoded_bytes(file, info.format.extension) > _LARGE_DECODED_BYTES
+        )
         _get_executor(1 if is_large_image else MAX_CONCURRENT_DECODES).submit(
             _decode_file, file, size_bytes, info, decode, thumbnail_edge
         ).result()

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import IO, Any
 
 import av
+import xxhash
 from av.container import InputContainer
 from av.stream import Disposition
 
@@ -35,9 +36,11 @@ LIMITATION_ERRORS = (
 )
 """FFmpeg raises these for valid files too. Its other errors mean that a file is corrupt."""
 
-_AUDIO_ONLY_EXTENSIONS = frozendict(mov="m4a", webm="weba", mkv="mka", wmv="wma") | dict.fromkeys(
+_AUDIO_ONLY_EXTENSIONS = frozendict(mov="m4a", webm="weba", mkv="mka", wmv="wma", ts="tsa") | dict.fromkeys(
     ["mp4", "m4v", "3gp"], "m4a"
 )
+_ALPHA_DECODERS = frozendict(vp8="libvpx", vp9="libvpx-vp9")
+"""FFmpeg's own decoders ignore the alpha channel of a WebM file."""
 _SAMPLE_POSITIONS = (0, 0.25, 0.5, 0.75, 1)
 _POSTER_INDEX = 2
 """A video that fades in starts with a black frame."""
@@ -60,6 +63,7 @@ class _Timeline:
     timestamps: list[int] = field(default_factory=list)
     keyframe_timestamps: list[int] = field(default_factory=list)
     last_packet: av.Packet[Any] | None = None
+    audio_digest: xxhash.xxh3_64 = field(default_factory=xxhash.xxh3_64)
 
 
 def open_container(file: IO[bytes], demuxer: str) -> InputContainer:
@@ -97,6 +101,10 @@ def read_streams(file: IO[bytes], info: MediaInfo, *, decode: bool, thumbnail_ed
                     container, video, picture_timeline, _SAMPLE_POSITIONS if decode else (0,)
                 )
                 describe_pictures(pictures, info, thumbnail_edge, _POSTER_INDEX)
+                if audio and info.pixel_hash:
+                    digest = timelines[audio.index].audio_digest
+                    digest.update(info.pixel_hash.encode())
+                    info.pixel_hash = digest.hexdigest()
             elif audio and decode:
                 # Packets that do not decode have no duration.
                 duration_seconds, info.duration_seconds = info.duration_seconds, None
@@ -123,6 +131,8 @@ def _scan_packets(container: InputContainer, streams: list[Any]) -> dict[int, _T
     for packet_count, packet in enumerate(container.demux(*streams)):
         if packet_count > MAX_PACKET_COUNT:
             raise UnsupportedMediaError(f"The file exceeds the limit of {MAX_PACKET_COUNT:,} packets.")
+        if packet.size and packet.stream.type == "audio":
+            timelines[packet.stream.index].audio_digest.update(memoryview(packet))
         if not packet.size or packet.is_discard:
             continue
         stream: Any = packet.stream
@@ -176,10 +186,13 @@ def _can_decode(packet: av.Packet[Any] | None) -> bool:
 def _iter_frames(container: InputContainer, stream: Any) -> Iterator[Any]:
     if stream.codec_context is None:
         raise UnsupportedMediaError("FFmpeg has no decoder for this codec.")
-    invalid_packet_count = 0
+    decoder, invalid_packet_count = stream, 0
+    if stream.metadata.get("alpha_mode") == "1" and stream.cctx.name in _ALPHA_DECODERS:
+        decoder = av.CodecContext.create(_ALPHA_DECODERS[stream.cctx.name], "r")
+        decoder.thread_count = 1
     for packet in container.demux(stream):
         try:
-            yield from stream.decode(packet)
+            yield from decoder.decode(packet)
         except LIMITATION_ERRORS:
             raise
         except av.FFmpegError:

@@ -5,7 +5,8 @@ from evolink_flows.media.formats import get_extension, get_media_kind
 
 THUMBNAIL_EDGE_PIXELS = 384
 MAX_SELF_PREVIEW_BYTES = 120_000
-"""An image of at most this size serves as its own preview."""
+"""An image of at most this size serves as its own preview, if browsers display its format."""
+_BROWSER_IMAGE_EXTENSIONS = ("png", "apng", "jpg", "jpeg", "webp", "gif", "avif", "bmp")
 
 
 def build_thumbnail_key(sha256: str) -> str:
@@ -19,4 +20,6 @@ def needs_thumbnail(file: StoredFile) -> bool:
 
 def is_thumbnail_required(extension: str, size_bytes: int) -> bool:
     kind = get_media_kind(extension)
-    return kind == "video" or (kind == "image" and extension != "svg" and size_bytes > MAX_SELF_PREVIEW_BYTES)
+    if kind != "image" or extension == "svg":
+        return kind == "video"
+    return size_bytes > MAX_SELF_PREVIEW_BYTES or extension not in _BROWSER_IMAGE_EXTENSIONS

@@ -5,9 +5,10 @@ import struct
 import pytest
 from PIL import Image
 
+from evolink_flows.core.errors import InputError
 from tests.simulation.helpers import assert_stored_once
 from tests.simulation.simulation import Simulation
-from tests.support.media import encode_audio, encode_clip, encode_image, make_picture
+from tests.support.media import encode_audio, encode_clip, encode_image, make_noise, make_picture
 
 IMAGE_ROW = {"model": "z-image-turbo", "prompt": "a kite"}
 SPEECH_ROW = {"model": "sandbox-speech", "prompt": "Hello"}
@@ -119,3 +120,25 @@ def test_reference_is_quoted_and_billed_by_its_true_duration(tmp_path, name, sec
     assert [attempt.item.row.media_seconds, upload.seconds] == pytest.approx([seconds] * 2, abs=0.4)
     (result,) = simulation.read_results().values()
     assert result["estimated_uc"] == pytest.approx(simulation.books.tasks[0].final_charge, rel=0.02)
+
+
+EDIT_ROW = {"model": "wan3.0-reference-video", "prompt": "a kite", "duration": 3, "image_urls": "photo"}
+
+
+@pytest.mark.parametrize("extension", ["jpg", "png", "webp"])
+def test_truncated_reference_is_refused_unless_its_row_is_stored(tmp_path, extension):
+    content = encode_image(make_noise((512, 512)), extension)
+    (tmp_path / "photo").write_bytes(content[: len(content) // 2])
+    simulation = Simulation()
+    with pytest.raises(InputError, match=r"image_urls.*does not decode.*Replace it"):
+        simulation.run([EDIT_ROW])
+    assert not simulation.books.uploads
+
+    assert simulation.run([EDIT_ROW], skip_checks=["input.image_urls"]).counts == {"stored": 1}
+    simulation.run([EDIT_ROW])
+    assert len(simulation.books.tasks) == 1
+
+
+def test_motion_photo_is_a_valid_reference(tmp_path):
+    (tmp_path / "photo").write_bytes(encode_image(make_picture((512, 512)), "jpg") + ENCODERS["black"]())
+    assert Simulation().run([EDIT_ROW]).counts == {"stored": 1}

@@ -1,7 +1,7 @@
 """Find what a vendor's model reference excludes, so that it is neither quoted nor sent."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -25,7 +25,7 @@ def find_own_issue(
 ) -> ValidationIssue | None:
     """Validate what the table and the pipeline determine. `row` is `planned` with placeholders for its parents."""
     # Tests against a simulated service use miniatures.
-    issues = [*vendor.iter_file_issues(row, expected, is_simulated)]
+    issues = [*_iter_corrupt_file_issues(planned), *vendor.iter_file_issues(row, expected, is_simulated)]
     if validates_values:
         # A placeholder stands in for a parent's number or id, so its value says nothing.
         issues[:0] = [
@@ -50,6 +50,17 @@ def find_parent_issue(vendor: Vendor, step: StepSpec, planned: Row, row: Row) ->
     if issue := _select_issue(vendor, step, (issue for issue in issues if issue.column in bound)):
         return f"{row.model} does not accept the result of its parent in {issue.column}: {issue.message}"
     return None
+
+
+def _iter_corrupt_file_issues(row: Row) -> Iterator[ValidationIssue]:
+    for column, files in (row.references or {}).items():
+        for text, file in files.items():
+            if file.decode_error:
+                message = (
+                    f"{quote_value(text)} does not decode as {file.extension}: {file.decode_error}. "
+                    "Replace it with a complete copy, or export it again."
+                )
+                yield ValidationIssue(message, column=column)
 
 
 def _select_issue(

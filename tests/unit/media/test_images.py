@@ -7,7 +7,13 @@ from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 
 from evolink_flows.checks import CheckRequest, merge_outcomes
 from evolink_flows.core.result import CheckOutcome, StoredFile
-from evolink_flows.media import CorruptMediaError, build_thumbnail_key, create_thumbnail, needs_thumbnail
+from evolink_flows.media import (
+    CorruptMediaError,
+    build_thumbnail_key,
+    create_thumbnail,
+    needs_thumbnail,
+    reader,
+)
 from tests.support.media import (
     draw_rectangle,
     encode_image,
@@ -38,6 +44,9 @@ def test_picture_passes_and_flat_colour_fails(extension):
         pytest.param(draw_rectangle("L", 0, 90, (9, 9, 9, 9), (3200, 3200)), "jpg", id="one star"),
         pytest.param(draw_rectangle("I;16", 300, 40_000), "png", id="16 bits"),
         pytest.param(draw_rectangle("P", "red", "blue"), "gif", id="adjacent palette indexes"),
+        pytest.param(draw_rectangle("I;16", 1000, 1010), "png", id="depth map"),
+        pytest.param(draw_rectangle("I;16", 1000, 1010), "tif", id="TIFF depth map"),
+        pytest.param(draw_rectangle("L", 0, 2), "png", id="label mask"),
         pytest.param(draw_rectangle("1", 0, 1), "png", id="1 bit"),
         pytest.param(make_picture().convert("CMYK"), "jpg", id="CMYK"),
     ],
@@ -59,6 +68,7 @@ def test_animation_with_a_flat_first_frame_passes(extension):
     first_frame = Image.new("RGB", (64, 64))
     content = encode_image(first_frame, extension, save_all=True, append_images=[make_picture()])
     assert get_statuses(content) == PASSED
+    assert Image.open(io.BytesIO(create_thumbnail(io.BytesIO(content)))).convert("L").getextrema()[1] > 200
 
 
 @pytest.mark.parametrize(
@@ -118,6 +128,7 @@ def test_thumbnail_is_created_only_for_a_large_image():
     [
         ("a.png", 120_000, False),
         ("a.png", 120_001, True),
+        ("a.tif", 1, True),
         ("a.mp4", 1, True),
         ("a.svg", 10**6, False),
         ("a.mp3", 10**6, False),
@@ -210,3 +221,31 @@ def test_svg_is_measured_and_not_rendered():
 @pytest.mark.parametrize("content", [b"\0\1", b"\0\0\0\x10ftypheic\0\0\0\0", b"\xff\x0a\0"])
 def test_file_without_a_decoder_is_unchecked(content):
     assert set(get_statuses(content, CheckRequest(aspect_ratio=2)).values()) == {"unchecked"}
+
+
+@pytest.mark.parametrize("mode", ["L", "I;16"])
+def test_constant_greyscale_image_is_blank(mode):
+    assert inspect_bytes(encode_image(Image.new(mode, (8, 8), 7))).is_blank
+
+
+@pytest.mark.parametrize(("mode", "is_large"), [("L", False), ("I;16", True)])
+def test_pool_is_selected_by_decoded_size(monkeypatch, mode, is_large):
+    thread_counts, get_executor = [], reader._get_executor
+    monkeypatch.setattr(reader, "MAX_CONCURRENT_DECODES", 4)
+    monkeypatch.setattr(
+        reader, "_get_executor", lambda count: thread_counts.append(count) or get_executor(count)
+    )
+    inspect_bytes(encode_image(Image.new(mode, (3000, 3000))), decode=False)
+    assert thread_counts == [1 if is_large else 4]
+
+
+@pytest.mark.parametrize("compression", ["raw", "tiff_lzw"])
+def test_truncated_tiff_fails_decode(compression):
+    content = encode_image(make_noise((200, 200)), "tif", compression=compression)
+    assert get_statuses(content) == PASSED
+    assert get_statuses(content[: len(content) // 2])["decode"] == "failed"
+
+
+def test_complete_heic_is_not_reported_as_truncated():
+    info = inspect_bytes(b"\0\0\0\x10ftypheic\0\0\0\0")
+    assert (str(info.error), info.may_be_truncated) == ("No decoder reads heic images.", False)

@@ -1,12 +1,14 @@
 import io
 import struct
 
+import av
 import pytest
 from PIL import Image
 
 from evolink_flows.checks import CheckRequest, check_files
 from evolink_flows.media import create_thumbnail, read_media
 from tests.support.media import (
+    draw_rectangle,
     encode_audio,
     encode_clip,
     encode_image,
@@ -139,12 +141,12 @@ def test_video_is_blank_only_if_every_sampled_frame_is(frames, is_blank, gop_siz
 def test_video_hash_ignores_the_container_and_covers_the_last_frame():
     frames = [PICTURE.rotate(index) for index in range(9)]
     copies = [
-        encode_clip(frames),
+        encode_clip(frames, 1),
         encode_clip(frames, 1, "matroska"),
-        encode_clip(frames, movflags="frag_keyframe"),
+        encode_clip(frames, 1, movflags="frag_keyframe"),
     ]
     (pixel_hash,) = {inspect_bytes(content).pixel_hash for content in copies}
-    assert pixel_hash not in (None, inspect_bytes(encode_clip([*frames[:-1], BLACK])).pixel_hash)
+    assert pixel_hash not in (None, inspect_bytes(encode_clip([*frames[:-1], BLACK], 1)).pixel_hash)
 
 
 @pytest.mark.parametrize("duration_seconds", [None, 5])
@@ -226,3 +228,38 @@ def test_tags_in_another_encoding_are_ignored():
     content = encode_audio("wav").replace(b"Lavf", b"\xff\xfe\xe9\xe9")
     assert b"\xe9\xe9" in content[:100]
     assert get_statuses(content) == {"decode": "passed", "blank": "passed"}
+
+
+def test_video_hash_covers_the_sound():
+    hashes = {inspect_bytes(encode_clip([PICTURE] * 8, seconds)).pixel_hash for seconds in (0, 1, 2)}
+    assert len(hashes) == 3
+
+
+def test_webm_with_content_only_in_its_alpha_channel_is_not_blank():
+    output, image = io.BytesIO(), draw_rectangle("RGBA", (0, 0, 0, 0), "black", (8, 8, 40, 40), (64, 64))
+    with av.open(output, "w", format="webm") as container:
+        stream = container.add_stream("libvpx-vp9", rate=4)
+        stream.cctx.width, stream.cctx.height, stream.cctx.pix_fmt = 64, 64, "yuva420p"
+        for _ in range(4):
+            frame = av.VideoFrame(64, 64, "rgba")
+            frame.planes[0].update(image.tobytes())
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    info = inspect_bytes(output.getvalue())
+    assert (info.is_blank, info.has_transparency, info.error) == (False, True, None)
+
+
+@pytest.mark.parametrize("id3_version", ["0", "4"])
+def test_mp3_with_leading_zero_bytes_is_detected(id3_version):
+    info = inspect_bytes(bytes(100) + encode_audio("mp3", id3v2_version=id3_version))
+    assert (info.format.extension, info.duration_seconds) == ("mp3", pytest.approx(2, abs=0.4))
+
+
+def test_transport_stream_is_detected():
+    info = inspect_bytes(encode_clip([PICTURE] * 8, muxer="mpegts"))
+    assert (info.format.extension, info.duration_seconds, info.error) == ("ts", 2, None)
+
+
+def test_concatenated_wav_has_no_duration():
+    info = inspect_bytes(encode_audio("wav") * 3)
+    assert (info.duration_seconds, info.error) == (None, None)

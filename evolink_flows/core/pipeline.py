@@ -14,6 +14,18 @@ class StepSpec(Struct, frozen=True, omit_defaults=True):
     checks: tuple[str, ...] = ()
     """The `module:function` names of the user's checks. A stored name is never imported."""
     skip_checks: tuple[str, ...] = ()
+    identities: dict[str, str] = {}
+    """The identity of the code of each check and of the scoring function, by name."""
+    holds_results: bool = True
+    """A result waits for the outcome of each check."""
+
+    def has_code(self, name: str, identity: str | None) -> bool:
+        """Ledger format 2 has no identities, so a missing one matches any."""
+        return identity is None or self.identities.get(name, identity) == identity
+
+    @property
+    def is_selected_by_rule(self) -> bool:
+        return self.select not in ("all", "manual")
 
     @property
     def has_scoring_function(self) -> bool:
@@ -36,3 +48,11 @@ class PipelineSpec(Struct, frozen=True):
     steps: dict[str, StepSpec]
     generations: tuple[GenerationSpec, ...]
     """In topological order: a parent's index is below its child's."""
+
+    def list_selection_groups(self) -> dict[str, tuple[int, ...]]:
+        """Return the indexes of the generations of each step that passes on one result, in topological order."""
+        names = dict.fromkeys(spec.step for spec in self.generations if self.steps[spec.step].select != "all")
+        return {
+            name: tuple(index for index, spec in enumerate(self.generations) if spec.step == name)
+            for name in names
+        }

@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from evolink_flows.core.clock import DAY
 from evolink_flows.core.money import Currency
@@ -74,11 +75,31 @@ class PlannedGeneration(Struct, omit_defaults=True):
     pending: PendingWork | None = None
 
 
-class PlannedRow(Struct):
-    """A row of the table. `generations` is aligned with `PipelineSpec.generations`."""
+class PlannedRow(Struct, omit_defaults=True):
+    """A row of the table. `generations` is aligned with those of its spec, and empty if the row was skipped."""
 
     id: str
     generations: list[PlannedGeneration]
+    has_default_id: bool = False
+    """The id is the row's position, so it says nothing about which row this is."""
+    spec_index: int = 0
+    """Into `Plan.specs`."""
+
+    def rename(self, row_id: str) -> None:
+        for generation in self.generations:
+            generation.row.id = row_id + generation.row.id.removeprefix(self.id)
+        self.id = row_id
+
+
+class PlanChunk(Struct, frozen=True, omit_defaults=True):
+    row_digest: str
+    row_count: int
+    """Without skipped rows."""
+    pending_digest: str | None = None
+    """Of its `PendingWork`. None if it has none."""
+    first_line: int = 0
+    first_number: int = 0
+    """Lines and default ids are stored relative to these two."""
 
 
 class QuoteLine(Struct):
@@ -194,11 +215,15 @@ class Plan(Struct, kw_only=True):
     currency: Currency
     spec: PipelineSpec
     input_digest: str = ""
-    row_count: int = 0
-    row_chunks: list[str] = []
-    """The digests of the chunks of `PlannedRow`, in table order."""
-    pending_chunks: list[str | None] = []
-    """For each row chunk, the digest of its `PendingWork`, or None if it has none."""
+    chunks: list[PlanChunk] = []
+    """In table order."""
+    is_partial: bool = False
+    """The rows that it does not list have not left."""
+    has_skipped_rows: bool = False
+    other_specs: list[PipelineSpec] = []
+    """Of the rows that it keeps from earlier plans."""
+    is_translated: bool = False
+    """It was stored in an earlier format."""
     quote: Quote = field(default_factory=Quote)
     diff: PlanDiff = field(default_factory=PlanDiff)
     notes: list[str] = []
@@ -213,6 +238,24 @@ class Plan(Struct, kw_only=True):
     """Why this plan replaces one that was already approved."""
     redo_revision: int = 0
     """`LedgerState.redo_revision` when the plan was made."""
+
+    @property
+    def row_count(self) -> int:
+        return sum(chunk.row_count for chunk in self.chunks)
+
+    @property
+    def specs(self) -> list[PipelineSpec]:
+        return [self.spec, *self.other_specs]
+
+    def get_spec(self, row: PlannedRow) -> PipelineSpec:
+        return self.other_specs[row.spec_index - 1] if row.spec_index else self.spec
+
+    def has_same_rows(self, other: Plan) -> bool:
+        """Prices do not count."""
+        first, second = (
+            [replace(chunk, pending_digest=None) for chunk in plan.chunks] for plan in (self, other)
+        )
+        return (first, self.specs, self.input_digest) == (second, other.specs, other.input_digest)
 
     @property
     def pending_count(self) -> int:

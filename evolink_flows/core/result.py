@@ -8,8 +8,9 @@ from evolink_flows.core.money import Currency
 from evolink_flows.core.row import Reference
 
 Status = Literal[
-    "pending", "blocked", "running", "undelivered", "stored", "rejected", "failed", "expired", "unknown"
-]
+    "pending", "blocked", "running", "undelivered", "pending_checks", "stored", "rejected", "failed", "expired",
+    "unknown",
+]  # fmt: skip
 Verdict = Literal["accept", "reject"]
 
 DEFAULT_STEP_NAME = "generate"
@@ -48,6 +49,8 @@ class CheckOutcome(Struct, frozen=True, omit_defaults=True):
     """`unchecked`: the file cannot be inspected. `error`: a user's check raised or timed out."""
     score: float | None = None
     reason: str | None = None
+    identity: str | None = None
+    """Of the code of a user's check. None for a built-in one, and in ledger format 2."""
 
 
 class EarlierAttempt(Struct, frozen=True):
@@ -108,6 +111,10 @@ class Result(Struct):
     """The step's `select` rule."""
     is_row_selected: bool = False
     """The step passes on one result a row, and this row has one."""
+    has_usable_candidate: bool = False
+    """The step passes on one result a row, and this row has one that may be selected."""
+    is_selection_open: bool = False
+    """It is selected by the step's rule, and a run that is still live may choose another."""
     references: list[Reference] = []
     earlier_attempts: list[EarlierAttempt] = []
     """Oldest first."""

@@ -70,6 +70,7 @@ class Row(Struct, omit_defaults=True):
     """A row with bindings cannot be sent or hashed: `input` shows its placeholders, for display only."""
     reference_seconds: dict[str, float] | None = None
     """With `bindings`: the duration of each file in `references`, from which `media_seconds` is computed."""
+    has_default_id: bool = False
 
     @property
     def files(self) -> list[Reference]:

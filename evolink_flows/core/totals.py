@@ -43,6 +43,8 @@ class ResultTotals(Struct):
     awaiting_selection_count: int = 0
     """Rows of the table that have a generation waiting for a manual selection."""
     has_pending_work: bool = False
+    has_open_selections: bool = False
+    """Some selection follows from its rule, and is not recorded."""
 
 
 class StepProgress(Struct):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 from collections.abc import AsyncIterator
 from typing import Self
@@ -17,6 +18,7 @@ from evolink_flows.core.totals import Progress, ResultTotals
 from evolink_flows.engine.interfaces import REPORT_KEYS, JobEnvironment
 from evolink_flows.engine.media_audit import validate_no_generated_media
 from evolink_flows.engine.outcome import StopReason, build_stop_reason
+from evolink_flows.engine.planning.open_selections import iter_open_selections, may_have_open_selections
 from evolink_flows.engine.queries.results import iter_results
 from evolink_flows.engine.queries.totals import TotalsBuilder
 from evolink_flows.ledger import events
@@ -27,6 +29,7 @@ from evolink_flows.ledger.reader import LedgerReader
 from evolink_flows.storage import Store
 
 _MAX_LATE_WRITE_TRIES = 30
+_EVENTS_PER_COMMIT = 1000
 
 
 async def open_ledger[L: LedgerReader](
@@ -93,6 +96,16 @@ class Destination:
             lease = Lease(self.ledger, self.environment.run, self.environment.clock)
             await lease.acquire(self._log_lease_holder if wait else None)
             self._lease = lease
+
+    async def record_selections(self) -> None:
+        """Record what the rules of the current plan choose, so that no later candidate or plan changes it."""
+        ledger = self.ledger
+        plan = await ledger.load_current_plan() if ledger.state.current_plan_id else None
+        if plan and may_have_open_selections(ledger, plan):
+            selections = iter_open_selections(ledger, plan, self.environment.clock)
+            batches = itertools.batched(selections, _EVENTS_PER_COMMIT, strict=False)
+            while batch := await asyncio.to_thread(next, batches, None):
+                await self.commit(*batch)
 
     async def commit(self, *new_events: events.Event) -> None:
         self.ledger.append(*new_events)

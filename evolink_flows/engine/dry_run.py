@@ -1,5 +1,6 @@
 """Price a table outside any run."""
 
+import asyncio
 import tempfile
 from collections.abc import Callable
 
@@ -8,6 +9,7 @@ from evolink_flows.core.plan import Plan
 from evolink_flows.core.retry import RetryPolicy
 from evolink_flows.engine.destination import open_ledger
 from evolink_flows.engine.options import Options
+from evolink_flows.engine.planning.open_selections import iter_open_selections, may_have_open_selections
 from evolink_flows.engine.planning.planner import Planner
 from evolink_flows.ledger.plans import PlanChunks
 from evolink_flows.ledger.reader import LedgerReader
@@ -37,6 +39,10 @@ async def preview_plan(
         plan.destination = ""
         return plan, chunks
     ledger = await open_ledger(LedgerReader, store, retry)
+    current = await ledger.load_current_plan() if ledger.state.current_plan_id else None
+    if current and may_have_open_selections(ledger, current):
+        await ledger.load_index()
+        await asyncio.to_thread(ledger.assume_events, iter_open_selections(ledger, current, clock))
     account = await retry.call(provider.get_account) if provider.has_credentials else None
     max_cost = options.parse_limits(provider.capabilities.currency).max_cost
     planner = Planner(ledger, provider, options, clock, account, report_progress)

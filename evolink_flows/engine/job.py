@@ -19,6 +19,7 @@ from evolink_flows.engine.options import MAX_IN_FLIGHT, Options
 from evolink_flows.engine.outcome import Summary, build_stop_reason, build_summary
 from evolink_flows.engine.planning import approval_rules
 from evolink_flows.engine.planning.approval_rules import NotApprovedError
+from evolink_flows.engine.planning.current_plan import merge_plans
 from evolink_flows.engine.planning.planner import Planner
 from evolink_flows.engine.planning.saved_plans import build_saved_input, find_price_rise
 from evolink_flows.engine.queries.results import iter_results, list_pilot_results
@@ -97,6 +98,7 @@ class Job:
 
     async def estimate_rest(self, pilot: Plan) -> Plan:
         """Quote the rows that a pilot left, together with the pilot's results."""
+        await self.session.acquire_lease()  # A wait for a selection may have released it.
         plan = await self._recreate_plan(pilot, None)
         plan.pilot_results = await asyncio.to_thread(list_pilot_results, self._ledger, pilot, self._clock)
         return await self._offer_plan(plan)
@@ -114,8 +116,8 @@ class Job:
             plan = await self._offer_plan(successor)
         if plan.id not in self._ledger.state.approvals:
             new_events: list[events.Event] = [events.QuoteApproved(approval)] if plan.pending_count else []
-            if plan.id != self._ledger.state.current_plan_id:
-                new_events.append(events.CurrentPlanChanged(plan.id))
+            if (plan_id := await self._save_current_plan(plan)) != self._ledger.state.current_plan_id:
+                new_events.append(events.CurrentPlanChanged(plan_id))
             await self.destination.commit(*new_events)
         return ApprovedPlan(plan, self._ledger.state.approvals.get(plan.id, approval))
 
@@ -214,6 +216,7 @@ class Job:
 
     async def _recover_destination(self) -> None:
         await self.session.acquire_lease()
+        await self.destination.record_selections()
         await audit_media(self._ledger, self._clock())
         await self.destination.detect_missing_reports()
         await self.session.collect_before_quoting()
@@ -240,11 +243,7 @@ class Job:
         if plan.pending_count:
             await self._environment.downloads.verify_route(self.provider.service_url)
         current = await ledger.load_current_plan() if ledger.state.current_plan_id else None
-        is_unchanged = current and (current.row_chunks, current.input_digest) == (
-            plan.row_chunks,
-            plan.input_digest,
-        )
-        if current and is_unchanged and not plan.pending_count:
+        if current and not plan.pending_count and not plan.is_partial and plan.has_same_rows(current):
             plan = replace(plan, id=current.id)
         else:
             await ledger.plans.save_plan(plan)
@@ -255,6 +254,19 @@ class Job:
         self.plan, self._fresh_plan_id = plan, plan.id
         await self._environment.observer.show_quote(plan)
         return plan
+
+    async def _save_current_plan(self, plan: Plan) -> str:
+        """Return the id of a saved plan with the rows of `plan` and those that it leaves current."""
+        ledger = self._ledger
+        current = await ledger.load_current_plan() if ledger.state.current_plan_id else None
+        if current is None or current.id == plan.id:
+            return plan.id
+        merged = await asyncio.to_thread(merge_plans, current, plan, ledger.plans)
+        if merged is not plan:
+            if not plan.pending_count and merged.has_same_rows(current):
+                return current.id
+            await ledger.plans.save_plan(merged)
+        return merged.id
 
     async def _find_requote_reason(self, plan: Plan) -> str | None:
         if plan.pilot_results and plan.redo_revision != self._ledger.state.redo_revision:

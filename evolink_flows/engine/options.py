@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Annotated, Any
 
@@ -88,6 +88,16 @@ class Options:
             metavar="N",
         ),
     ] = None
+    only: Annotated[
+        Sequence[str],
+        Option(
+            "Only these rows",
+            "Run the rows whose id matches a glob, and leave the destination's other rows as they are.",
+            commands=_PLAN_AND_RUN,
+            flag="--only",
+            metavar="PATTERN",
+        ),
+    ] = ()
     max_in_flight: Annotated[
         int,
         Option("Max in flight", "The most generations that are paid for and not yet stored.", metavar="N"),
@@ -229,9 +239,11 @@ class Options:
         """Blocks."""
         if isinstance(source, JobInput):
             return source
-        return load_job_input(
+        job_input = load_job_input(
             source, self.pipeline, self.manifest, self._step_options, vendor=get_vendor(vendor), aws=self.aws
         )
+        only = [self.only] if isinstance(self.only, str) else self.only
+        return replace(job_input, only=only, is_partial=True) if only else job_input
 
     def load_functions(self) -> Mapping[str, Callable[..., Any]]:
         """Import the user's checks and scoring functions without reading the table. Blocks."""

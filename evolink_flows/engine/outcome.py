@@ -64,7 +64,7 @@ class Outcome(Enum):
     COMPLETE = "complete"
     """Every generation is stored or excused, and no paid task is at risk."""
     PARTIAL = "partial"
-    """All that was asked is done, and generations remain: after a lowered limit, or after `collect`."""
+    """All that was asked is done, and generations remain: after a lowered limit or `collect`, or for a selection."""
     NOT_APPROVED = "not_approved"
     FAILED = "failed"
 
@@ -120,7 +120,11 @@ class Summary:
             return Outcome.NOT_APPROVED
         are_failures_excused = self.unpaid_failure_count <= self.max_failure_count
         if are_failures_excused and not self._count_unfinished() and not self.is_plan_missing:
-            return Outcome.COMPLETE
+            return (
+                Outcome.PARTIAL
+                if self.awaiting_selection_count and not self.is_collection
+                else Outcome.COMPLETE
+            )
         unbought_count = self.counts.get("pending", 0) + sum(
             reason.rows
             for reason in self.reasons
@@ -162,6 +166,7 @@ class Summary:
         return (
             self.generation_count
             - self.counts.get("stored", 0)
+            - self.counts.get("pending_checks", 0) * self.is_collection
             - self.excused_count
             - self.unpaid_failure_count
         )

@@ -17,6 +17,7 @@ from evolink_flows.engine.options import Options
 from evolink_flows.engine.outcome import StopReason
 from evolink_flows.engine.planning.approval_rules import NotApprovedError
 from evolink_flows.engine.planning.dependencies import RowEvaluator
+from evolink_flows.ledger import codec
 from evolink_flows.ledger.lease import LEASE_TTL_SECONDS
 from evolink_flows.providers.protocol import Account, Provider
 
@@ -60,7 +61,7 @@ class JobSession:
         destination, state = self._destination, self._destination.ledger.state
         has_open_charges = charges.has_open_charges(state, self._clock())
         # Reports of an earlier release are current, although its ledger has no record of them.
-        has_stale_reports = destination.has_stale_reports and not state.is_format_1
+        has_stale_reports = destination.has_stale_reports and state.format == codec.FORMAT
         return bool(
             state.lease_holder or self.has_unfinished_attempts or has_open_charges or has_stale_reports
         )
@@ -132,7 +133,7 @@ class JobSession:
         plan = work.plan if isinstance(work, ApprovedPlan) else work
         if isinstance(work, ApprovedPlan) and work.plan.pending_count:
             self._validate_approval(work)
-            evaluator = RowEvaluator(work.plan.spec, work.plan.vendor, ledger, self._clock)
+            evaluator = RowEvaluator(work.plan, ledger, self._clock)
             coverage = await asyncio.to_thread(compute_coverage, work, ledger, evaluator)
         controller = Controller(
             RunInputs(

@@ -1,5 +1,6 @@
 """One attempt at one task of a generation. Field names are part of the ledger format."""
 
+import re
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -28,6 +29,7 @@ _STATUS_BY_PHASE: dict[Phase, Status] = {
     "failed": "failed",
     "lost": "expired",
 }
+_PLAIN_ID_SUFFIX = re.compile(r"(/[^/=]+=[^/]*?)?(#\d+)?$")
 _REJECTED_BY_REVIEW = Failure("review", "A reviewer rejected the result.")
 
 
@@ -45,8 +47,24 @@ class SubmissionItem(Struct, frozen=True, omit_defaults=True):
     step: str = DEFAULT_STEP_NAME
     skip_checks: tuple[str, ...] = ()
     """Lets `collect`, which has no plan, run the checks that the run would have."""
+    row_id: str = ""
+    """Of the table's row. Formats 1 and 2 have only the generation's id."""
     kind: Kind | None = None
     """The model's. None before format 3."""
+
+    def get_row_id(self) -> str:
+        if self.row_id:
+            return self.row_id
+        if self.step != DEFAULT_STEP_NAME:
+            return self.row.id.rpartition("/")[0]
+        return _PLAIN_ID_SUFFIX.sub("", self.row.id)
+
+
+class Selection(Struct, frozen=True):
+    rule: str
+    number: int
+    """Orders the destination's selections."""
+    identity: str | None = None
 
 
 class DuplicateTask(Struct, frozen=True):
@@ -92,6 +110,9 @@ class Attempt(Struct, frozen=True, omit_defaults=True, tag="attempt"):
     verdict: Verdict | None = None
     verdict_number: int = 0
     """Orders the destination's verdicts."""
+    selection: Selection | None = None
+    request_hash: str | None = None
+    """The identity of the request as it was sent, if that is not the row key's, as for a fallback."""
 
     @property
     def key(self) -> str:
@@ -140,7 +161,9 @@ class Attempt(Struct, frozen=True, omit_defaults=True, tag="attempt"):
 
     def get_status(self, step: StepSpec | None) -> Status:
         if self.phase == "stored":
-            return "rejected" if self.get_rejection(step) else "stored"
+            if self.get_rejection(step):
+                return "rejected"
+            return "pending_checks" if step and self.list_holding_checks(step) else "stored"
         return "expired" if self.is_expired else _STATUS_BY_PHASE[self.phase]
 
     def get_rejection(self, step: StepSpec | None) -> Failure | None:
@@ -148,7 +171,7 @@ class Attempt(Struct, frozen=True, omit_defaults=True, tag="attempt"):
         if self.verdict:
             return _REJECTED_BY_REVIEW if self.verdict == "reject" else None
         for check in self.checks:
-            if check.status == "failed" and (step is None or _is_check_enabled(check.name, step)):
+            if check.status == "failed" and (step is None or _is_outcome_current(check, step)):
                 return Failure(check.name, check.reason or f"The check {check.name} failed.")
         return None
 
@@ -161,19 +184,35 @@ class Attempt(Struct, frozen=True, omit_defaults=True, tag="attempt"):
             and any(check.name == "decode" and check.status == "failed" for check in self.checks)
         )
 
+    def list_outcomes(self, step: StepSpec) -> list[CheckOutcome]:
+        """Return the outcomes of the checks and the scoring function that `step` has now."""
+        return list(
+            {outcome.name: outcome for outcome in self.checks if _is_outcome_current(outcome, step)}.values()
+        )
+
+    def list_holding_checks(self, step: StepSpec) -> list[str]:
+        """Return the checks without an outcome that keep the result from children and exports."""
+        if not (step.checks or self.skipped_checks) or self.verdict or not step.holds_results:
+            return []
+        return self._list_unfinished(step, (*self.skipped_checks, *step.checks))
+
     def list_missing_checks(self, step: StepSpec) -> list[str]:
         """Return the checks and the scoring function of `step` that have no outcome for the stored files."""
-        if self.phase != "stored" or not self.files:
+        scorers = [step.select] if step.has_scoring_function else []
+        return self._list_unfinished(step, (*self.skipped_checks, *step.checks, *scorers))
+
+    def _list_unfinished(self, step: StepSpec, names: tuple[str, ...]) -> list[str]:
+        if not names or self.phase != "stored" or not self.files:
             return []
-        names = [name for name in (*self.skipped_checks, *step.checks) if name not in step.skip_checks]
-        if step.has_scoring_function:
-            names.append(step.select)
-        finished = {check.name for check in self.checks if check.status != "error"} if names else ()
-        return [name for name in names if name not in finished]
+        finished = {outcome.name for outcome in self.list_outcomes(step) if outcome.status != "error"}
+        return [name for name in names if name not in finished and name not in step.skip_checks]
 
 
-def _is_check_enabled(name: str, step: StepSpec) -> bool:
-    return name not in step.skip_checks and (name in BUILT_IN_CHECKS or name in step.checks)
+def _is_outcome_current(outcome: CheckOutcome, step: StepSpec) -> bool:
+    name = outcome.name
+    if name in BUILT_IN_CHECKS:
+        return name not in step.skip_checks
+    return (name in step.checks or name == step.select) and step.has_code(name, outcome.identity)
 
 
 def build_attempt_id(key: str, index: int) -> str:

@@ -12,7 +12,7 @@ import msgspec
 from evolink_flows.core.errors import LedgerError
 from evolink_flows.storage import Store
 
-FORMAT = 2
+FORMAT = 3
 ROOT = ".evolink-flows"
 JOURNAL_PREFIX = f"{ROOT}/journal/"
 VERDICT_PREFIX = f"{ROOT}/verdicts/"

@@ -1,4 +1,4 @@
-"""The events of ledger format 2. Tags and field names are stored: see docs/ledger.md."""
+"""The events of ledger format 3. Tags and field names are stored: see docs/ledger.md."""
 
 from typing import Any
 
@@ -29,6 +29,7 @@ class LeaseAcquired(_Event, frozen=True, tag="lease_acquired"):
     created_at: float
     pid_namespace: str = ""
     """Identifies the kernel and container in which `pid` is valid."""
+    format: int = 2
 
 
 class LeaseReleased(_Event, frozen=True, tag="lease_released"):
@@ -158,7 +159,7 @@ class FilesLost(_AttemptEvent, frozen=True, tag="files_lost"):
 
 
 class ChecksCompleted(_AttemptEvent, frozen=True, tag="checks_completed"):
-    """The outcomes replace earlier ones of the same name."""
+    """The outcomes replace earlier ones of the same name and identity, and those without an identity."""
 
     checks: tuple[CheckOutcome, ...]
     skipped_checks: tuple[str, ...] = ()
@@ -178,6 +179,16 @@ class VerdictRecorded(_AttemptEvent, frozen=True, tag="verdict_recorded"):
     verdict: Verdict | None
     reviewer: str
     created_at: float
+    can_select: bool = True
+    """Before format 3, an acceptance chose a result only under `select: manual`."""
+
+
+class ResultSelected(_AttemptEvent, frozen=True, tag="result_selected"):
+    """The step's `select` rule chose this result. It stays chosen for as long as it is a usable candidate."""
+
+    rule: str
+    identity: str | None = None
+    """Of the code of a scoring function."""
 
 
 class RedoCountChanged(_Event, frozen=True, tag="redo_count_changed"):
@@ -212,6 +223,7 @@ AttemptEvent = (
     | ChargeSettled
     | DuplicateTaskFound
     | VerdictRecorded
+    | ResultSelected
 )
 RowEvent = AttemptEvent | SubmissionPrepared | OutcomeUnknown | RedoCountChanged
 """The events that can be applied only once the index is loaded."""

@@ -3,7 +3,6 @@
 Format 1 hashed a URL with its signature, so a row that has a signed URL gets a new row key here.
 """
 
-import itertools
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -150,10 +149,8 @@ class SegmentTranslator:
         )
 
 
-def translate_plan(
-    content: msgspec.Raw, location: str, rows_per_chunk: int
-) -> tuple[plans.Plan, Iterator[list[plans.PlannedRow]]]:
-    """Return the header and the chunks. The header's quote is complete once the chunks are consumed."""
+def translate_plan(content: msgspec.Raw, location: str) -> tuple[plans.Plan, Iterator[plans.PlannedRow]]:
+    """Return the header and the rows. The header's quote is complete once the rows are consumed."""
     stored = codec.decode_json(content, _Plan, location)
     remaining = stored.after_pilot
     plan = plans.Plan(
@@ -184,14 +181,13 @@ def translate_plan(
         pilot_results=stored.pilot_results,
     )
 
-    def iter_chunks() -> Iterator[list[plans.PlannedRow]]:
+    def iter_rows() -> Iterator[plans.PlannedRow]:
         builder = QuoteBuilder()
-        for batch in itertools.batched(stored.entries, rows_per_chunk, strict=False):
-            entries = [codec.decode_json(entry, _Entry, location) for entry in batch]
-            yield [_translate_entry(entry, plan.vendor, builder) for entry in entries]
+        for entry in stored.entries:
+            yield _translate_entry(codec.decode_json(entry, _Entry, location), plan.vendor, builder)
         plan.quote = builder.build_quote()
 
-    return plan, iter_chunks()
+    return plan, iter_rows()
 
 
 def _translate_entry(entry: _Entry, vendor: str, builder: QuoteBuilder) -> plans.PlannedRow:

@@ -1,9 +1,16 @@
 """All attempts under one row key, and the rule for which tasks may be bought."""
 
+import re
+from collections.abc import Mapping
+from typing import Any
+
 from msgspec import Struct
+from msgspec.structs import replace
 
 from evolink_flows.core.pipeline import StepSpec
 from evolink_flows.ledger.attempts import Attempt
+
+_MODERATION_CODE = re.compile(r"content_policy|moderat")
 
 
 class RowHistory(Struct, frozen=True):
@@ -16,6 +23,16 @@ class RowHistory(Struct, frozen=True):
     @property
     def is_paid(self) -> bool:
         return not all(attempt.is_free for attempt in self.attempts)
+
+    def apply_current_input(self, input: Mapping[str, Any]) -> RowHistory:
+        """A task that failed for free with other URL signatures than those of `input` may be tried again."""
+        if not any(attempt.phase == "failed" for attempt in self.attempts):
+            return self
+        attempts = (
+            replace(attempt, is_retryable=True) if _may_have_stale_url(attempt, input) else attempt
+            for attempt in self.attempts
+        )
+        return replace(self, attempts=tuple(attempts))
 
     def list_current_attempts(self, task_index: int | None = None) -> list[Attempt]:
         """Return the attempts since the last `redo`, of one task or of all."""
@@ -51,6 +68,12 @@ class RowHistory(Struct, frozen=True):
 
 
 EMPTY_HISTORY = RowHistory()
+
+
+def _may_have_stale_url(attempt: Attempt, input: Mapping[str, Any]) -> bool:
+    if not (attempt.phase == "failed" and attempt.is_free) or attempt.item.row.input == input:
+        return False
+    return "://" in str(input) and not (attempt.error and _MODERATION_CODE.search(attempt.error.code))
 
 
 def _rank_attempt(attempt: Attempt, step: StepSpec | None) -> tuple[int, bool, bool, bool, int]:

@@ -39,6 +39,7 @@ class _AttemptKeys(msgspec.Struct, tag="attempt"):
     id: str
     item: _ItemKeys
     files: tuple[_FileHash, ...] = ()
+    request_hash: str | None = None
 
 
 _encode_record = msgspec.json.Encoder().encode
@@ -46,7 +47,7 @@ _decode_record = msgspec.json.Decoder(Attempt | RedoCount).decode
 _decode_attempt = msgspec.json.Decoder(Attempt).decode
 _decode_keys = msgspec.json.Decoder(_AttemptKeys | RedoCount).decode
 
-_INSERT = "INSERT INTO records VALUES (?, ?, ?, ?, ?)"
+_INSERT = "INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)"
 _IS_LATEST = """NOT EXISTS (
     SELECT 1 FROM records AS later INDEXED BY records_row_key
     WHERE later.row_key = records.row_key AND later.attempt_id = records.attempt_id
@@ -58,8 +59,10 @@ class AttemptIndex:
 
     def __init__(self) -> None:
         self.record_count = 0
+        self.has_request_hashes = False
         self._database = TemporaryDatabase(
-            "CREATE TABLE records (row_key, attempt_id, generation_id, content_hash, record)"
+            "CREATE TABLE records (row_key, attempt_id, generation_id, content_hash, request_hash, record);"
+            "CREATE INDEX records_request_hash ON records (request_hash) WHERE request_hash IS NOT NULL"
         )
         self._indexed_columns: set[str] = set()
         self._cached_records: OrderedDict[str, tuple[Attempt | RedoCount, ...]] = OrderedDict()
@@ -69,6 +72,7 @@ class AttemptIndex:
     def append_record(self, record: Attempt | RedoCount) -> None:
         # Counted first, so that after a failed insert no snapshot can be saved without this record.
         self.record_count += 1
+        self.has_request_hashes |= isinstance(record, Attempt) and record.request_hash is not None
         columns = _build_columns(record, _encode_record(record))
         row_key = record.row_key if isinstance(record, RedoCount) else record.item.row_key
         with self._cache_lock:
@@ -84,6 +88,8 @@ class AttemptIndex:
             self._cached_records.clear()
             self._database.execute_many(_INSERT, (_build_columns(_decode_keys(line), line) for line in lines))
         self.record_count += len(lines)
+        statement = "SELECT 1 FROM records WHERE request_hash IS NOT NULL LIMIT 1"
+        self.has_request_hashes = bool(self._database.execute(statement))
 
     def read_lines(self, start: int, stop: int) -> bytes:
         """Return records `start` to `stop` as the content of an index file."""
@@ -121,6 +127,12 @@ class AttemptIndex:
         statement = "SELECT DISTINCT row_key FROM records WHERE row_key > ?1 || '-' AND row_key < ?1 || '.'"
         return [key for (key,) in self._database.execute(statement, row_hash)]
 
+    def list_keys_by_request_hash(self, request_hash: str) -> list[str]:
+        if not self.has_request_hashes:
+            return []
+        statement = "SELECT DISTINCT row_key FROM records WHERE request_hash = ?"
+        return [key for (key,) in self._database.execute(statement, request_hash)]
+
     def iter_attempts(self) -> Iterator[Attempt]:
         """Yield the latest record of each attempt that is in the index now, in the order they finished."""
         self.create_column_index("row_key")
@@ -144,6 +156,6 @@ class AttemptIndex:
 
 def _build_columns(record: Attempt | _AttemptKeys | RedoCount, encoded: bytes) -> Sequence[object]:
     if isinstance(record, RedoCount):
-        return record.row_key, None, None, None, encoded
+        return record.row_key, None, None, None, None, encoded
     content_hash = (record.files[0].pixel_hash or record.files[0].sha256) if record.files else None
-    return record.item.row_key, record.id, record.item.row.id, content_hash, encoded
+    return record.item.row_key, record.id, record.item.row.id, content_hash, record.request_hash, encoded

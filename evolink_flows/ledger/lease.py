@@ -72,7 +72,9 @@ class Lease:
 
     def _build_event(self) -> events.LeaseAcquired:
         host, pid = socket.gethostname(), os.getpid()
-        return events.LeaseAcquired(self._token, self._run, host, pid, self._clock(), get_pid_namespace())
+        return events.LeaseAcquired(
+            self._token, self._run, host, pid, self._clock(), get_pid_namespace(), codec.FORMAT
+        )
 
     async def _run_heartbeat(self) -> None:
         """Start a write at each interval, so that one slow write does not delay the next."""

@@ -40,6 +40,8 @@ class LedgerReader:
         self.plans = PlanStore(store, self.retry)
         self.heartbeat: Heartbeat | None = None
         self._verdict_log = SegmentLog(store, codec.VERDICT_PREFIX, self.retry)
+        self._verdict_lock = asyncio.Lock()
+        self._verdict_request_count = self._served_verdict_request_count = 0
         self._index: AttemptIndex | None
         self._reset_state(None)
 
@@ -77,7 +79,16 @@ class LedgerReader:
         return await self._read_optional_file(codec.HEARTBEAT_KEY, Heartbeat)
 
     async def refresh_verdicts(self) -> None:
-        await self._apply_verdicts(await self._verdict_log.find_last_number(self.verdict_segment_number))
+        """Apply every verdict that was recorded before this call. Concurrent callers share a listing."""
+        self._verdict_request_count += 1
+        request_number = self._verdict_request_count
+        async with self._verdict_lock:
+            if self._served_verdict_request_count < request_number:
+                request_count = self._verdict_request_count
+                await self._apply_verdicts(
+                    await self._verdict_log.find_last_number(self.verdict_segment_number)
+                )
+                self._served_verdict_request_count = request_count
 
     async def load_index(self) -> None:
         if self._index is None and self._snapshot:
@@ -107,6 +118,10 @@ class LedgerReader:
             if isinstance(event, events.VerdictRecorded)
         ]
 
+    def assume_events(self, new_events: Iterable[events.Event]) -> None:
+        """Apply events that a run would write first, so that a preview agrees with that run."""
+        self._apply_events(new_events)
+
     def find_attempt(self, attempt_id: str) -> Attempt | None:
         return self.state.active_attempts.get(attempt_id) or self.index.find_attempt(attempt_id)
 
@@ -132,11 +147,25 @@ class LedgerReader:
         )
         return RowHistory(tuple(sorted(attempts.values(), key=_get_sequence)), redo_count, is_open)
 
-    def list_row_keys(self, row_hash: str) -> list[str]:
-        """Return the keys of the rows with this identity that have an attempt."""
-        return list(
-            {*self.index.list_keys_by_row_hash(row_hash), *self._active_keys_by_hash.get(row_hash, ())}
-        )
+    @property
+    def has_request_hashes(self) -> bool:
+        """Whether any attempt was sent with another identity than that of its row key."""
+        return self.index.has_request_hashes or bool(self._active_keys_by_request_hash)
+
+    def list_row_keys(self, *row_hashes: str) -> list[str]:
+        """Return the keys that have one of these identities, or whose result was requested with one."""
+        keys: set[str] = set()
+        for row_hash in row_hashes:
+            keys.update(
+                self.index.list_keys_by_row_hash(row_hash), self._active_keys_by_hash.get(row_hash, ())
+            )
+            active_keys = self._active_keys_by_request_hash.get(row_hash, ())
+            for key in (*self.index.list_keys_by_request_hash(row_hash), *active_keys):
+                history = self.get_history(key)
+                attempts = history.list_effective_attempts(None) or history.attempts[-1:]
+                if all(attempt.request_hash == row_hash for attempt in attempts):
+                    keys.add(key)
+        return sorted(keys)
 
     def list_attempts_by_generation_id(self, generation_id: str) -> list[Attempt]:
         """Return the attempts that were submitted under this id, whatever their input, oldest first."""
@@ -170,6 +199,7 @@ class LedgerReader:
         self._journal_log = SegmentLog(self.store, codec.JOURNAL_PREFIX, self.retry)
         self._active_by_row_key: dict[str, dict[str, Attempt]] = {}
         self._active_keys_by_hash: dict[str, set[str]] = {}
+        self._active_keys_by_request_hash: dict[str, set[str]] = {}
         self._active_keys_by_generation_id: dict[str, set[str]] = {}
         for attempt in self.state.active_attempts.values():
             self._update_active_lookups(attempt)
@@ -232,7 +262,10 @@ class LedgerReader:
         for lookup, name in (
             (self._active_keys_by_hash, get_row_hash(row_key)),
             (self._active_keys_by_generation_id, attempt.item.row.id),
+            (self._active_keys_by_request_hash, attempt.request_hash),
         ):
+            if name is None:
+                continue
             keys = lookup.setdefault(name, set())
             keys.add(row_key) if attempts else keys.discard(row_key)
             if not keys:

@@ -6,8 +6,9 @@ from typing import assert_never
 from msgspec.structs import replace
 
 from evolink_flows.core.result import Failure
+from evolink_flows.core.row import compute_row_hash
 from evolink_flows.ledger import events
-from evolink_flows.ledger.attempts import Attempt, DuplicateTask
+from evolink_flows.ledger.attempts import Attempt, DuplicateTask, Selection, SubmissionItem
 from evolink_flows.ledger.state import ApprovalUsage, LedgerState, ModelHistory
 
 FILE_MISSING = Failure("file_missing", "A stored file is missing from the destination, or has changed.")
@@ -25,8 +26,8 @@ def apply_event(
     """Update `state`, and return the attempts that changed. `get_attempt` raises KeyError for an unknown id."""
     if isinstance(event, events.AttemptEvent):
         before = get_attempt(event.attempt_id)
-        state.verdict_count += isinstance(event, events.VerdictRecorded)
-        transitions: list[Transition] = [(before, _update_attempt(before, event, state.verdict_count))]
+        _count_event(state, event)
+        transitions: list[Transition] = [(before, _update_attempt(before, event, state))]
     elif isinstance(event, events.SubmissionPrepared):
         transitions = _open_submission(state, event)
     elif isinstance(event, events.OutcomeUnknown):
@@ -40,6 +41,15 @@ def apply_event(
     return transitions
 
 
+def _count_event(state: LedgerState, event: events.AttemptEvent) -> None:
+    if isinstance(event, events.ResultSelected):
+        state.selection_count += 1
+    elif isinstance(event, events.VerdictRecorded):
+        state.verdict_count += 1
+        if not event.can_select:
+            state.unselecting_verdict_count = state.verdict_count
+
+
 def _open_submission(state: LedgerState, event: events.SubmissionPrepared) -> list[Transition]:
     state.open_submissions[event.key] = event
     state.is_sandbox, state.last_provider = event.is_sandbox, event.provider
@@ -47,9 +57,19 @@ def _open_submission(state: LedgerState, event: events.SubmissionPrepared) -> li
     state.attempt_count += len(event.items)
     origin = (event.approval_id, event.run, event.provider, event.vendor, event.currency, event.created_at)
     return [
-        (None, Attempt(attempt_id, first_sequence + index, event.items[index], *origin))
-        for index, attempt_id in enumerate(event.attempt_ids)
+        (
+            None,
+            Attempt(attempt_id, sequence, item, *origin, request_hash=_get_request_hash(event.vendor, item)),
+        )
+        for sequence, (attempt_id, item) in enumerate(
+            zip(event.attempt_ids, event.items, strict=True), first_sequence
+        )
     ]
+
+
+def _get_request_hash(vendor: str, item: SubmissionItem) -> str | None:
+    request_hash = compute_row_hash(vendor, item.row)
+    return None if item.row_key.startswith(request_hash) else request_hash
 
 
 def _mark_outcome_unknown(state: LedgerState, event: events.OutcomeUnknown) -> list[Transition]:
@@ -68,7 +88,7 @@ def _list_unresolved_attempts(state: LedgerState, submission: events.SubmissionP
     return [attempt for attempt in attempts if attempt and attempt.phase == "submitting"]
 
 
-def _update_attempt(attempt: Attempt, event: events.AttemptEvent, verdict_count: int) -> Attempt:
+def _update_attempt(attempt: Attempt, event: events.AttemptEvent, state: LedgerState) -> Attempt:
     match event:
         case events.TaskAccepted():
             return _accept_task(attempt, event)
@@ -113,7 +133,9 @@ def _update_attempt(attempt: Attempt, event: events.AttemptEvent, verdict_count:
         case events.DuplicateTaskFound():
             return _add_duplicate_task(attempt, event.task)
         case events.VerdictRecorded():
-            return replace(attempt, verdict=event.verdict, verdict_number=verdict_count)
+            return replace(attempt, verdict=event.verdict, verdict_number=state.verdict_count)
+        case events.ResultSelected():
+            return replace(attempt, selection=Selection(event.rule, state.selection_count, event.identity))
         case _:
             assert_never(event)
 
@@ -155,8 +177,17 @@ def _list_hashes(attempt: Attempt) -> list[str]:
 
 
 def _merge_checks(attempt: Attempt, event: events.FilesStored | events.ChecksCompleted) -> Attempt:
-    checks = {check.name: check for check in (*attempt.checks, *event.checks)}
-    return replace(attempt, checks=tuple(checks.values()), skipped_checks=event.skipped_checks)
+    """The outcomes of other code are kept, because the current plan may still name that code."""
+    identities, selection = {check.name: check.identity for check in event.checks}, attempt.selection
+    checks = {
+        (check.name, check.identity or identities.get(check.name)): check
+        for check in (*attempt.checks, *event.checks)
+    }
+    if selection and selection.identity is None:
+        selection = replace(selection, identity=identities.get(selection.rule))
+    return replace(
+        attempt, checks=tuple(checks.values()), skipped_checks=event.skipped_checks, selection=selection
+    )
 
 
 def _record_transition(state: LedgerState, before: Attempt | None, after: Attempt) -> None:
@@ -222,7 +253,7 @@ def _update_metadata(state: LedgerState, event: events.Event) -> None:
         case events.QuoteDeclined():
             state.quotes.pop(event.run, None)
         case events.LeaseAcquired():
-            state.lease_holder, state.is_format_1 = event, not event.pid_namespace
+            state.lease_holder, state.format = event, event.format
         case events.LeaseReleased():
             state.lease_holder = None
         case events.ReferenceUploaded():

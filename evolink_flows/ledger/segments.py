@@ -8,7 +8,7 @@ import msgspec
 
 from evolink_flows.core.errors import LedgerError, StorageError
 from evolink_flows.core.retry import RetryPolicy
-from evolink_flows.ledger import codec
+from evolink_flows.ledger import codec, format_2
 from evolink_flows.ledger.events import Event
 from evolink_flows.ledger.format_1 import SegmentTranslator
 from evolink_flows.storage import Store
@@ -79,6 +79,8 @@ class SegmentLog:
         envelope = codec.decode_envelope(data, location)
         if envelope.format == 1:
             segment = Segment(*self._translator.translate_segment(envelope.content, location))
+        elif envelope.format == 2:
+            segment = Segment(*format_2.translate_segment(envelope.content, location))
         else:
             segment = codec.decode_json(envelope.content, Segment, location)
         if segment.number != number:

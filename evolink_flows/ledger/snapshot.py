@@ -10,7 +10,7 @@ from evolink_flows.ledger.index import AttemptIndex
 from evolink_flows.ledger.segments import read_files
 from evolink_flows.storage import Store
 
-SNAPSHOT_VERSION = 1
+SNAPSHOT_VERSION = 2
 """A snapshot of another version is ignored, and rebuilt from the journal."""
 RECORDS_PER_FILE = 1000
 

@@ -49,12 +49,15 @@ class LedgerState(Struct):
     is_sandbox: bool | None = None
     """Whether the results come from the sandbox. None before the first submission."""
     lease_holder: events.LeaseAcquired | None = None
-    is_format_1: bool = False
-    """No release that writes format 2 has held the lease yet."""
+    format: int = 0
+    """That of the release that held the lease last. Formats 1 and 2 both count as 2."""
     revision: int = 0
     """The number of events that can change a result."""
     redo_revision: int = 0
     verdict_count: int = 0
+    unselecting_verdict_count: int = 0
+    """The first verdicts, which choose a result only under `select: manual`."""
+    selection_count: int = 0
     last_report: events.ReportsWritten | None = None
 
     @property

@@ -85,6 +85,7 @@ class RowDraft:
             meta=self.values["meta"],
             line=line,
             media_seconds=fields.get("media_seconds"),
+            has_default_id="id" not in fields,
         )
 
     def _nest_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:

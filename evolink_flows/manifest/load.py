@@ -24,6 +24,7 @@ class Manifest:
     rows: Spool[Row]
     issues: IssueCollector
     """The validation issues of the rows that `rows` omits."""
+    skipped_ids: Spool[str]
     notes: tuple[str, ...] = ()
     """Sentences for the quote, such as the number of skipped rows."""
     is_failed_rows: bool = False
@@ -61,7 +62,7 @@ def load_manifest(
             "Use {prompt} in the template, or add the prompt column to `keep`."
         )
     if not rows and not table.issues:
-        if builder.skipped_row_count:
+        if builder.skipped_ids:
             message = "`skip_empty` skipped every row. Check the columns that the templates use."
         elif is_results:
             message = "It has no rows with the status stored."
@@ -70,4 +71,11 @@ def load_manifest(
         else:
             message = "It has no rows. Check the query or export that created it."
         raise build_file_error(table.name, message)
-    return Manifest(table.name, rows, table.issues, (*table.notes, *builder.build_notes()), is_failed_rows)
+    return Manifest(
+        table.name,
+        rows,
+        table.issues,
+        builder.skipped_ids,
+        (*table.notes, *builder.build_notes()),
+        is_failed_rows,
+    )

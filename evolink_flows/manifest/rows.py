@@ -5,6 +5,7 @@ from typing import Any
 
 from evolink_flows.core.errors import InputError
 from evolink_flows.core.row import Row
+from evolink_flows.core.spool import Spool
 from evolink_flows.core.text import format_count
 from evolink_flows.core.validation import ValidationIssue
 from evolink_flows.core.vendor import Vendor
@@ -77,7 +78,7 @@ class RowBuilder:
             raise InputError(f"`prompt`: {error}") from error
         self._wraps_prompt = "prompt" in map(normalize_header, find_placeholders(self._prompt))
         self.is_prompt_unused = bool(self._prompt)
-        self.skipped_row_count = 0
+        self.skipped_ids = Spool(str)
 
     def build_rows(self) -> Iterator[Row]:
         """Yield the valid rows, and add the errors of the others to the table's issues."""
@@ -95,7 +96,7 @@ class RowBuilder:
             row_count += 1  # Skipped rows count too, so that completing one changes no other default id.
             self._apply_options(draft)
             if self._skip_empty and EMPTY_CELL_MESSAGE in draft.errors.values():
-                self.skipped_row_count += 1
+                self.skipped_ids.append(draft.values["row"].get("id", draft.default_id))
                 continue
             row = draft.build_row(line)
             if (first_line := id_index.add(row.id, line)) is not None:
@@ -111,8 +112,8 @@ class RowBuilder:
 
     def build_notes(self) -> Iterator[str]:
         """Yield the sentences for the quote. Call after `build_rows` is exhausted."""
-        if self.skipped_row_count:
-            yield f"Skipped {format_count(self.skipped_row_count, 'row')} with an empty cell that a template needs."
+        if self.skipped_ids:
+            yield f"Skipped {format_count(len(self.skipped_ids), 'row')} with an empty cell that a template needs."
         if names := self._wildcard_columns:
             suggestions = self._resolver.suggest_inputs(names, 0.85)
             yield " ".join([f"Copied to the results and not sent: {quote_values(names)}.", *suggestions])

@@ -57,13 +57,13 @@ def load_pipeline_table(
     store.extend(attach_variant_references(rows, vendor, len(store.variants), source, aws, table.issues))
     if not (len(store) or table.issues):
         message = "It has no rows. Check the query or export that created it."
-        if reader.skipped_row_count:
+        if reader.skipped_ids:
             message = "`skip_empty` skipped every row. Check the columns that the pipeline uses."
         raise build_file_error(table.name, message)
     notes = list(table.notes)
-    if reader.skipped_row_count:
+    if reader.skipped_ids:
         notes.append(
-            f"Skipped {format_count(reader.skipped_row_count, 'row')} with an empty cell that a template needs."
+            f"Skipped {format_count(len(reader.skipped_ids), 'row')} with an empty cell that a template needs."
         )
 
     step_models = {
@@ -74,8 +74,11 @@ def load_pipeline_table(
         spec=spec,
         issues=table.issues,
         notes=tuple(notes),
-        is_failed_rows=False,
-        digest=compute_digest(vendor.name, spec, [node.id_suffix for node in nodes], store.digest),
+        is_partial=False,
+        skipped_ids=reader.skipped_ids,
+        digest=compute_digest(
+            vendor.name, spec, [node.id_suffix for node in nodes], store.digest, reader.skipped_ids.digest
+        ),
         row_count=len(store),
         models=frozenset(itertools.chain.from_iterable(step_models.values())),
         functions=registry.functions,
@@ -148,4 +151,6 @@ def _build_variant_rows(
             reader.table.issues.add(ValidationIssue(str(error), record.line, record.id, error.column))
         else:
             rows[0].meta = record.meta
+            for row in rows:
+                row.has_default_id = record.has_default_id
             yield rows

@@ -1,7 +1,7 @@
 """A table and its pipeline, validated and ready to expand."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import msgspec
 
 from evolink_flows.core.pipeline import PipelineSpec
 from evolink_flows.core.row import Kind, Row
+from evolink_flows.core.spool import Spool
 from evolink_flows.core.validation import IssueCollector
 
 
@@ -16,6 +17,8 @@ class ExpandedRow(NamedTuple):
     id: str
     generations: list[Row]
     """Aligned with `PipelineSpec.generations`. They may share their `input` and `meta` objects."""
+    row_keys: Sequence[str | None] = ()
+    """Those that a saved plan gave them."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,9 @@ class JobInput:
     issues: IssueCollector
     """The validation issues of the rows that `iter_rows` omits."""
     notes: tuple[str, ...]
-    is_failed_rows: bool
+    is_partial: bool
+    """The rows that it does not list have not left."""
+    skipped_ids: Spool[str]
     digest: str
     """Of the rows and `spec`."""
     row_count: int
@@ -38,7 +43,9 @@ class JobInput:
     """Each call yields new objects, in flat memory."""
     validate_kinds: Callable[[Mapping[str, Kind]], None] = field(repr=False)
     """Takes the kind of each of `models` that exists. Raises `InputError` if a step passes the wrong kind."""
+    only: Sequence[str] = ()
+    """If there are any, the globs of which a row's id must match one."""
 
 
-def compute_digest(vendor: str, spec: PipelineSpec, id_suffixes: list[str], rows_digest: str) -> str:
-    return hashlib.sha256(msgspec.json.encode([vendor, spec, id_suffixes, rows_digest])).hexdigest()
+def compute_digest(vendor: str, spec: PipelineSpec, id_suffixes: list[str], *digests: str) -> str:
+    return hashlib.sha256(msgspec.json.encode([vendor, spec, id_suffixes, digests])).hexdigest()

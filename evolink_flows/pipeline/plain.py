@@ -51,8 +51,9 @@ def load_plain_manifest(
         spec=spec,
         issues=manifest.issues,
         notes=manifest.notes,
-        is_failed_rows=manifest.is_failed_rows,
-        digest=compute_digest(vendor.name, spec, [], manifest.rows.digest),
+        is_partial=manifest.is_failed_rows,
+        skipped_ids=manifest.skipped_ids,
+        digest=compute_digest(vendor.name, spec, [], manifest.rows.digest, manifest.skipped_ids.digest),
         row_count=len(manifest.rows),
         models=frozenset(row.model for row in manifest.rows) | frozenset(step_spec.fallback_models),
         functions=registry.functions,
@@ -78,7 +79,9 @@ def load_plain_manifest(
     return dataclasses.replace(
         job_input,
         spec=spec,
-        digest=compute_digest(vendor.name, spec, [node.id_suffix for node in nodes], store.digest),
+        digest=compute_digest(
+            vendor.name, spec, [node.id_suffix for node in nodes], store.digest, manifest.skipped_ids.digest
+        ),
         row_count=len(store),
         models=frozenset([*store.step_models[DEFAULT_STEP_NAME], *step_spec.fallback_models]),
         iter_rows=store.iter_rows,

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from evolink_flows.core.spool import Spool
 from evolink_flows.core.validation import ValidationIssue
 from evolink_flows.manifest import run_reports
 from evolink_flows.manifest.cells import parse_identifier, reject_spreadsheet_error
@@ -30,6 +31,7 @@ class TableRecord(NamedTuple):
     line: int
     cells: Cells
     meta: dict[str, Any]
+    has_default_id: bool
 
 
 def open_table(source: Any, column_keys: Collection[str], aws: AwsSettings | None) -> Table:
@@ -70,7 +72,7 @@ class RecordReader:
         self._templates = [id_template, *templates] if id_template else templates
         self._origin = origin
         self._skip_empty = skip_empty
-        self.skipped_row_count = 0
+        self.skipped_ids = Spool(str)
         self._used_keys = {
             "id",
             *(field.key for template in self._templates for field in template.cell_fields),
@@ -94,7 +96,7 @@ class RecordReader:
                 continue
             position += 1  # Skipped rows count, so that completing one changes no other default id.
             if self._skip_empty and not errors and not self._required_keys <= cells.keys():
-                self.skipped_row_count += 1
+                self.skipped_ids.append(self._find_id(cells, position))
                 continue
             row_id = None
             try:
@@ -106,8 +108,9 @@ class RecordReader:
             for column_name, message in errors.items():
                 self.table.issues.add(ValidationIssue(message, line, row_id, column_name))
             if row_id is not None and not errors:
+                has_default_id = self._id_template is None and "id" not in cells
                 cells.setdefault("id", row_id)
-                yield TableRecord(row_id, line, cells, meta)
+                yield TableRecord(row_id, line, cells, meta, has_default_id)
         if position:
             self._validate_placeholders()
 
@@ -127,6 +130,13 @@ class RecordReader:
             for key in keys:
                 cells[key] = cell if type(cell) is FormattedText else value
         return cells, meta, errors
+
+    def _find_id(self, cells: dict[str, Any], position: int) -> str:
+        """The id of a skipped row, or the empty string if it has none."""
+        try:
+            return self._build_id(cells, position)
+        except CellError:
+            return ""
 
     def _build_id(self, cells: dict[str, Any], position: int) -> str:
         if self._id_template:

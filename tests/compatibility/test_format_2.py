@@ -24,8 +24,10 @@ EXPECTED = {
     for name, body in MEMBERS.items()
     if name.endswith("/expected.json")
 }
-# The release's choice in this scenario buys a second clip, so its output is not the expected one.
-SCENARIOS = [name for name in EXPECTED if name != "evolink/displaced_first"]
+# The release bought a second clip in the first of these, and passed on unchecked results in the second.
+SCENARIOS = [
+    name for name in EXPECTED if name not in ("evolink/displaced_first", "evolink/unfinished_checks")
+]
 CACHE_PREFIXES = ("results.", "failed.csv", ".evolink-flows/index/", ".evolink-flows/snapshot")
 
 
@@ -201,7 +203,21 @@ def test_waiting_selection_continues_under_its_approval(restore):
     scenario.assert_children_are_made_from_parents(results)
 
 
-@pytest.mark.xfail(strict=True, reason="The selection does not yet prefer a candidate that has a paid child.")
+def test_results_without_the_outcome_of_a_check_are_held_and_then_checked(restore):
+    scenario = restore("evolink/unfinished_checks")
+
+    def list_statuses():
+        return [result["status"] for result in scenario.read_results().values()]
+
+    assert list_statuses() == ["stored", "pending_checks", "pending_checks", "pending_checks"]
+    scenario.run()
+    assert (list_statuses(), scenario.list_bought()) == (
+        ["stored", "pending_checks", "stored", "rejected"],
+        [],
+    )
+    scenario.assert_results_are_kept(scenario.read_results())
+
+
 def test_first_keeps_the_candidate_that_has_the_paid_child(restore):
     scenario = restore("evolink/displaced_first")
     scenario.run()

@@ -18,7 +18,7 @@ from tests.simulation.helpers import assert_files_match_books, list_prompts
 from tests.support.jobs import make_image_rows, read_results
 
 RELEASE_COMMITS = {"0.1.0": "d820bbe", "0.2.0": "aa29be0"}
-RELEASES_WITH_EARLIER_FORMAT = ["0.1.0"]
+RELEASES_WITH_EARLIER_FORMAT = ["0.1.0", "0.2.0"]
 # Each defines `run_rows`, which uses the release's engine without Prefect.
 RUN_FUNCTIONS = {
     "0.1.0": """

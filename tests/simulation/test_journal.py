@@ -18,7 +18,9 @@ def list_segment_keys(objects):
 
 
 def raise_format(objects):
-    objects[MIDDLE] = gzip.compress(json.dumps({"format": 3, "content": {"new": "shape"}}).encode())
+    objects[MIDDLE] = gzip.compress(
+        json.dumps({"format": codec.FORMAT + 1, "content": {"new": "shape"}}).encode()
+    )
 
 
 def flip_bit(objects):
@@ -43,7 +45,7 @@ def make_deleter(choose):
             ),
             "holds segment 2",
         ),
-        (raise_format, "format 3.*Upgrade"),
+        (raise_format, f"format {codec.FORMAT + 1}.*Upgrade"),
         (make_deleter(lambda objects: [MIDDLE]), "0003.json.gz is missing"),
         (make_deleter(lambda objects: list_segment_keys(objects)[3:]), "0004.json.gz is missing"),
         (make_deleter(list_segment_keys), "0001.json.gz is missing"),

@@ -193,7 +193,7 @@ def prefer_last_candidate(file, generation):
     return float(generation.candidate)
 
 
-def test_new_candidate_with_a_higher_score_is_quoted_with_all_descendants():
+def test_new_candidate_with_a_higher_score_leaves_the_choice():
     simulation, pipeline = Simulation(), build_pipeline(candidates=2, select=prefer_last_candidate)
     extension = {"prompt": "extension", "video_urls": "{steps.clip.file}", "duration": 5}
     pipeline["steps"]["extension"] = {"model": "wan3.0-reference-video", "input": extension}
@@ -201,7 +201,8 @@ def test_new_candidate_with_a_higher_score_is_quoted_with_all_descendants():
     pipeline["steps"]["photo"]["candidates"] = 3
 
     assert simulation.run(PRODUCTS[:1], pipeline=pipeline).counts == {"stored": 5}
-    assert simulation.observer.quotes[0].quote.reason_counts == {"new": 1, "upstream": 2}
+    assert simulation.observer.quotes[0].quote.reason_counts == {"new": 1}
+    assert simulation.read_results()["p0/clip"]["parent_ids"] == ["p0/photo#2"]
 
 
 def test_redo_of_a_child_is_bought_when_its_selection_is_unchanged():

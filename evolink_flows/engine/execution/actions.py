@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from msgspec import Struct
 
@@ -27,6 +28,10 @@ class Target(Struct, frozen=True):
     step: StepSpec
     pending: PendingWork | None = None
     """What the approval covers. With None, only existing attempts are finished."""
+    input: Mapping[str, Any] = {}
+    child_models: tuple[tuple[str, ...], ...] = ()
+    """For each quoted descendant, the models that may make it."""
+    row_id: str = ""
 
 
 @dataclass(slots=True)
@@ -68,6 +73,8 @@ class Policy(Struct, frozen=True):
     """By model, for those whose circuit is not closed."""
     are_all_rows_admitted: bool = True
     is_busy: bool = False
+    failing_models: Mapping[str, CircuitState] = {}
+    """Like `circuits`, but also while a probe is due."""
 
 
 class Submit(Struct, frozen=True):
@@ -113,6 +120,8 @@ class Finish(Struct, frozen=True):
     """It has a low-priority submission to make in a later pass over the plan."""
     stopped_model: str | None = None
     """It was not submitted because of this model's circuit."""
+    has_stale_input: bool = False
+    """Another result of a parent is chosen now."""
 
 
 type Action = Submit | Replay | Poll | Download | DownloadAgain | RunChecks | Wait | Finish
@@ -187,6 +196,11 @@ def decide_submission(
         if any(policy.circuits[offer.model] == "open" for offer in offers):
             return Wait(_RECHECK_SECONDS)
         return Finish(stopped_model=offers[0].model if offers else None)
+    # A result is of no use while the children that it is bought for cannot be made.
+    for models in target.child_models if policy.failing_models else ():
+        if all(model in policy.failing_models for model in models):
+            is_waiting = any(policy.failing_models[model] == "open" for model in models)
+            return Wait(_RECHECK_SECONDS) if is_waiting else Finish(stopped_model=models[0])
     if now < observations.submit_at:
         return Wait(observations.submit_at - now)
 

@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from evolink_flows.checks import BUILT_IN_CHECKS, Generation, build_check_request, run_user_checks
 from evolink_flows.core.errors import StorageError
 from evolink_flows.core.pipeline import StepSpec
@@ -45,6 +47,7 @@ class Checker:
         built_in = [name for name in names if name in BUILT_IN_CHECKS]
         async with self._semaphore:
             outcomes = await run_user_checks(functions, scorers, store, attempt.files, generation)
+            outcomes = tuple(replace(each, identity=step.identities.get(each.name)) for each in outcomes)
             if built_in:
                 item, skipped = attempt.item, set(BUILT_IN_CHECKS).difference(built_in)
                 request = build_check_request(get_vendor(attempt.vendor), item.row, item.kind, skipped)

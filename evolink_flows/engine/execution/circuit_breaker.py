@@ -70,6 +70,16 @@ class CircuitBreaker:
                 )
         return states
 
+    def get_failing_models(self, now: float, timeout_seconds: float) -> dict[str, CircuitState]:
+        """Return every model whose circuit is not closed. Its recovery is awaited for `timeout_seconds`."""
+        return {
+            model: "open"
+            if circuit.unresolved or (not circuit.is_permanent and now - circuit.opened_at <= timeout_seconds)
+            else "stopped"
+            for model, circuit in self._circuits.items()
+            if circuit.reason
+        }
+
     def get_max_in_flight(self, model: str, *, has_expectations: bool) -> float:
         circuit = self._circuits[model]
         if circuit.reason:

@@ -172,6 +172,7 @@ class Controller:
             self._workers.breaker.get_states(self._clock(), activity.retry_timeout_seconds),
             self._are_all_rows_admitted,
             activity.is_busy,
+            self._workers.breaker.get_failing_models(self._clock(), activity.retry_timeout_seconds),
         )
 
     def get_download_timeout(self) -> float:

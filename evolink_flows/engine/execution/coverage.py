@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from evolink_flows.core.plan import ApprovedPlan
 from evolink_flows.engine.execution.budget import BudgetTracker
 from evolink_flows.engine.outcome import StopReason
-from evolink_flows.engine.planning.dependencies import GenerationState, RowEvaluator
+from evolink_flows.engine.planning.dependencies import RowEvaluator
+from evolink_flows.engine.planning.generation_state import GenerationState
 from evolink_flows.ledger.reader import LedgerReader
 
 
@@ -52,7 +53,7 @@ def compute_coverage(approved: ApprovedPlan, ledger: LedgerReader, evaluator: Ro
         for index, pending in covered.items():
             state, ordinal = states[index], position * row_size + index
             # A parent that is quoted again may change the input of a child that has a result now.
-            if state.parent_indexes or state.blocker or state.list_missing_tasks():
+            if state.parent_states or state.blocker or state.list_missing_tasks():
                 is_expected[ordinal] = True
                 expected_counts[state.step.name] += 1
                 if not (is_resumed and _has_paid_attempt(state, approval.plan_id, ledger)):

@@ -95,6 +95,7 @@ class Purchaser:
                 purchase.task_count,
                 build_check_request(get_vendor(self.capabilities.vendor), row).has_expectations,
                 lambda: is_still_due() and not purchase.find_refusal(row.model),
+                has_parents=bool(purchase.parent_attempts),
             )
             return await self.queue.submit(submission, purchase.priority)
 

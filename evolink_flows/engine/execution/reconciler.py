@@ -34,8 +34,8 @@ class WorkItem:
     on_stage: Callable[[Stage], None] = lambda _: None
     on_refund: Callable[[], None] = lambda: None
     """Called when a first attempt has cost nothing, so that its retry is reserved again."""
-    has_rejected_parent: Callable[[], bool] = lambda: False
-    """A verdict or the `duplicate` check may reject a parent while its child waits for submission."""
+    has_stale_input: Callable[[], bool] = lambda: False
+    """A verdict or the `duplicate` check may change the choice of a parent while its child waits."""
     observations: Observations = field(default_factory=Observations)
     unjudged_attempt_ids: list[str] = field(default_factory=list)
     """The attempts that this item submitted, until the circuit breaker is given their outcome."""
@@ -71,14 +71,18 @@ class Reconciler:
         finally:
             self._finished_events.pop(item.key).set()
 
+    def _get_history(self, target: Target) -> RowHistory:
+        history = self.ledger.get_history(target.row_key)
+        return history.apply_current_input(target.input) if target.pending else history
+
     async def _run_actions(self, item: WorkItem) -> actions.Finish:
         while True:
-            history = self.ledger.get_history(item.target.row_key)
+            history = self._get_history(item.target)
             action = actions.decide_next_action(
                 item.target, history, item.observations, self.get_policy(), self.clock()
             )
-            if isinstance(action, actions.Submit) and item.has_rejected_parent():
-                action = actions.Finish()
+            if isinstance(action, actions.Submit) and item.has_stale_input():
+                action = actions.Finish(has_stale_input=True)
             is_judging = isinstance(action, actions.RunChecks | actions.DownloadAgain)
             if not is_judging and self._release_finished_attempts(item, history, action):
                 continue
@@ -112,8 +116,8 @@ class Reconciler:
         assert item.purchase is not None
 
         def is_still_due() -> bool:
-            history = self.ledger.get_history(item.target.row_key)
-            return not item.has_rejected_parent() and action == actions.decide_submission(
+            history = self._get_history(item.target)
+            return not item.has_stale_input() and action == actions.decide_submission(
                 item.target, history, item.observations, self.get_policy(), self.clock()
             )
 

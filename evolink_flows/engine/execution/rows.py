@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import logging
 from collections import Counter
 from collections.abc import Callable
@@ -10,14 +11,16 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from evolink_flows.checks import Generation
-from evolink_flows.core.plan import PendingWork, Plan, PlannedGeneration, PlannedRow
+from evolink_flows.core.plan import PendingWork, Plan, PlannedRow
 from evolink_flows.engine.batch import Batch, Stage
 from evolink_flows.engine.execution.actions import Finish, Target
 from evolink_flows.engine.execution.coverage import Coverage
 from evolink_flows.engine.execution.purchaser import Purchase
 from evolink_flows.engine.execution.reconciler import Reconciler, WorkItem
-from evolink_flows.engine.planning.dependencies import GenerationState, RowEvaluator
-from evolink_flows.ledger.reader import LedgerReader
+from evolink_flows.engine.planning.dependencies import RowEvaluator
+from evolink_flows.engine.planning.generation_state import GenerationState
+from evolink_flows.engine.planning.selection import Choice
+from evolink_flows.ledger.ledger import Ledger
 
 _MAX_SKIP_REASONS = 20
 
@@ -27,7 +30,7 @@ class RowRunner:
     plan: Plan
     coverage: Coverage | None
     """None when the plan is not approved, and only its checks run."""
-    ledger: LedgerReader
+    ledger: Ledger
     evaluator: RowEvaluator
     reconciler: Reconciler
     on_finished: Callable[[str], None]
@@ -42,27 +45,30 @@ class RowRunner:
             self._depths.append(
                 max((self._depths[indexes[0]] + 1 for indexes in spec.parents.values()), default=0)
             )
+        self._descendants: list[set[int]] = [set() for _ in self._depths]
+        for index, spec in reversed(list(enumerate(self.plan.spec.generations))):
+            for parent in itertools.chain.from_iterable(spec.parents.values()):
+                self._descendants[parent] |= {index, *self._descendants[index]}
 
     async def run_row(self, position: int, row: PlannedRow, batch: Batch | None) -> bool:
         """Return True if a generation was deferred to a later pass."""
-        states: dict[int, GenerationState] = {}
         if len(row.generations) == 1:
-            return await self._run_generation(position, row, 0, states, [], batch)
+            return await self._run_generation(position, row, 0, [], batch)
         tasks: list[asyncio.Task[bool]] = []
         async with asyncio.TaskGroup() as group:
             for index, spec in enumerate(self.plan.spec.generations):
                 parents = [tasks[parent] for indexes in spec.parents.values() for parent in indexes]
-                tasks.append(
-                    group.create_task(self._run_generation(position, row, index, states, parents, batch))
-                )
-        return any(task.result() for task in tasks)
+                tasks.append(group.create_task(self._run_generation(position, row, index, parents, batch)))
+        is_deferred = any(task.result() for task in tasks)
+        if self.coverage and not is_deferred and not self.reconciler.stop.reason:
+            self._record_choices(self.evaluator.open_row(row).list_open_choices())
+        return is_deferred
 
     async def _run_generation(
         self,
         position: int,
         row: PlannedRow,
         index: int,
-        states: dict[int, GenerationState],
         parents: list[asyncio.Task[bool]],
         batch: Batch | None,
     ) -> bool:
@@ -77,20 +83,24 @@ class RowRunner:
                     batch.record_stage(reached)
 
         is_deferred = any([await parent for parent in parents])
-        if not is_deferred:
-            state = states[index] = self.evaluator.evaluate_generation(planned, index, states)
-            if state.row_key is not None and not state.blocker:
-                item = self._build_work_item(row, index, ordinal, states)
-                item.on_stage = record_stage
-                if self.coverage and (pending := item.target.pending):
-                    item.on_refund = functools.partial(self.coverage.budget.reserve_cost, ordinal, pending)
-                is_deferred = self._record_finish(item, await self.reconciler.reconcile(item))
-                if len(row.generations) > 1:
-                    states[index] = self.evaluator.evaluate_generation(planned, index, states)
+        while not is_deferred:
+            row_state = self.evaluator.open_row(row)
+            state = row_state.get_generation(index)
+            if state.row_key is None or (state.blocker and not state.attempts):
+                break
+            if self.coverage:
+                self._record_choices(row_state.list_evaluated_open_choices())
+            item = self._build_work_item(row, index, ordinal, state)
+            item.on_stage = record_stage
+            if self.coverage and (pending := item.target.pending):
+                item.on_refund = functools.partial(self.coverage.budget.reserve_cost, ordinal, pending)
+            is_deferred = self._record_finish(item, finish := await self.reconciler.reconcile(item))
+            if not finish.has_stale_input:
+                break
         if not is_deferred and planned.pending and self.coverage:
             # A later round of selection may still submit a child, or a generation with a missing task.
             # Their reservations are kept, so that further attempts cannot use them.
-            if self.coverage.budget.is_reserved(ordinal) and self._is_final_root(planned, index):
+            if self.coverage.budget.is_reserved(ordinal) and self._is_final_root(row, index):
                 self.coverage.budget.release_cost(ordinal, planned.pending)
             if self.coverage.is_expected[ordinal]:
                 self.coverage.is_expected[ordinal] = False
@@ -98,29 +108,41 @@ class RowRunner:
         record_stage(Stage.FINISHED)
         return is_deferred
 
-    def _is_final_root(self, planned: PlannedGeneration, index: int) -> bool:
+    def _record_choices(self, choices: list[Choice]) -> None:
+        self.ledger.append(*(choice.build_event() for choice in choices))
+
+    def _is_final_root(self, row: PlannedRow, index: int) -> bool:
         """Return True if the generation has no parents, and none of its tasks can be bought."""
-        if planned.row_key is None:
+        if row.generations[index].row_key is None:
             return False
-        return not self.evaluator.evaluate_generation(planned, index, {}).list_missing_tasks()
+        return not self.evaluator.open_row(row).get_generation(index).list_missing_tasks()
 
-    def _build_work_item(
-        self, row: PlannedRow, index: int, ordinal: int, states: dict[int, GenerationState]
-    ) -> WorkItem:
-        state, spec = states[index], self.plan.spec.generations[index]
+    def _build_work_item(self, row: PlannedRow, index: int, ordinal: int, state: GenerationState) -> WorkItem:
+        spec, bound = self.plan.spec.generations[index], state.row
         assert state.row_key is not None
-        bound = state.row
-        parent_attempts = [attempt for parent in state.parent_indexes for attempt in states[parent].attempts]
+        parent_attempts = [attempt for parent in state.parent_states for attempt in parent.attempts]
 
-        def has_rejected_parent() -> bool:
-            return any(
-                self.ledger.get_attempt(attempt.id).get_rejection(states[parent].step)
-                for parent in state.parent_indexes
-                for attempt in states[parent].attempts
-            )
+        def has_stale_input() -> bool:
+            if not spec.parents:
+                return False
+            current = self.evaluator.open_row(row).get_generation(index)
+            return current.row_key != state.row_key or current.blocker is not None
 
+        child_models = tuple(
+            tuple(offer.model for offer in pending.offers)
+            for child in self._descendants[index]
+            if (pending := row.generations[child].pending)
+        )
         return WorkItem(
-            Target(state.row_key, state.history.redo_count, state.step, self._get_approved_work(state)),
+            Target(
+                state.row_key,
+                state.history.redo_count,
+                state.step,
+                self._get_approved_work(state),
+                bound.input,
+                child_models,
+                row.id,
+            ),
             Generation(
                 bound.id, row.id, spec.step, bound.model, bound.input, bound.meta, spec.matrix, spec.candidate
             ),
@@ -132,14 +154,14 @@ class RowRunner:
                 parent_attempts,
                 functools.partial(self.evaluator.find_refusal, state),
             ),
-            has_rejected_parent=has_rejected_parent,
+            has_stale_input=has_stale_input,
         )
 
     def _get_approved_work(self, state: GenerationState) -> PendingWork | None:
         """An approval pays for one input of each generation. After another selection, it is spent."""
-        if self.coverage is None or not (pending := state.planned.pending):
+        if self.coverage is None or state.blocker or not (pending := state.planned.pending):
             return None
-        attempts = self.ledger.list_attempts_by_generation_id(state.row.id) if state.parent_indexes else []
+        attempts = self.ledger.list_attempts_by_generation_id(state.row.id) if state.parent_states else []
         is_spent = any(
             each.approval_id == self.plan.id and each.item.row_key != state.row_key and not each.is_free
             for each in attempts
@@ -147,7 +169,7 @@ class RowRunner:
         if is_spent:
             return None
         # A child's row key may be unknown at the quote. Without a later `redo`, its count is as quoted.
-        if state.parent_indexes and self.plan.redo_revision == self.ledger.state.redo_revision:
+        if state.parent_states and self.plan.redo_revision == self.ledger.state.redo_revision:
             return replace(pending, redo_count=state.history.redo_count)
         return pending
 

@@ -39,6 +39,7 @@ class PendingSubmission:
     task_count: int
     has_expectations: bool
     is_still_due: Callable[[], bool]
+    has_parents: bool
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ class Submitter:
         request = await self.ledger.retry.call(
             lambda: self.provider.prepare_request(key, requests, is_limit_explicit=is_explicit)
         )
+        if any(each.has_parents for each in group):
+            await self.ledger.refresh_verdicts()
         # Nothing is awaited from these checks to the append, so no other submission can come between them.
         if self.stop.reason or not all(each.is_still_due() for each in group) or not self._fits_limit(group):
             return SubmissionResult()
@@ -112,6 +115,7 @@ class Submitter:
                 each.target.step.name,
                 each.target.step.skip_checks,
                 kind=each.action.offer.kind,
+                row_id=each.target.row_id,
             )
             for each in group
             for task_index in each.action.task_indexes

@@ -118,7 +118,7 @@ def build_workers(inputs: RunInputs, stop: StopSignal, controller: ControllerPor
         *(controller.get_policy, controller.replay_submission, queue.notify if queue else lambda: None),
     )
     if plan := inputs.plan:
-        evaluator = RowEvaluator(plan.spec, plan.vendor, ledger, clock)
+        evaluator = RowEvaluator(plan, ledger, clock)
         rows = RowRunner(
             plan, inputs.coverage, ledger, evaluator, reconciler, controller.record_finished_generation, log
         )

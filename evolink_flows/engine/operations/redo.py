@@ -8,7 +8,7 @@ from evolink_flows.core.clock import DAY
 from evolink_flows.core.errors import InputError
 from evolink_flows.core.result import Failure, Status
 from evolink_flows.engine.destination import Destination
-from evolink_flows.engine.planning.dependencies import GenerationState
+from evolink_flows.engine.planning.generation_state import GenerationState
 from evolink_flows.engine.queries.generations import find_generations, format_ids
 from evolink_flows.ledger import events
 from evolink_flows.ledger.history import RowHistory

@@ -1,148 +1,130 @@
-"""Derive the state of a row's generations from the ledger: what is selected, and what is blocked."""
+"""Derive the state of a row's generations from the ledger: which parent each takes, and what is blocked."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from evolink_flows.core.clock import Clock
-from evolink_flows.core.pipeline import PipelineSpec, StepSpec
-from evolink_flows.core.plan import PlannedGeneration, PlannedRow
-from evolink_flows.core.result import Failure, Status, StoredFile
+from evolink_flows.core.pipeline import PipelineSpec
+from evolink_flows.core.plan import Plan, PlannedRow
+from evolink_flows.core.result import Failure, StoredFile
 from evolink_flows.core.row import Reference, Row, compute_row_hash
+from evolink_flows.engine.planning.generation_state import UPSTREAM_FAILED, GenerationState
+from evolink_flows.engine.planning.identity import list_former_hashes
 from evolink_flows.engine.planning.limits import find_parent_issue
-from evolink_flows.ledger.attempts import Attempt
-from evolink_flows.ledger.history import EMPTY_HISTORY, RowHistory
+from evolink_flows.engine.planning.selection import UPSTREAM_HELD, Choice, select_result
 from evolink_flows.ledger.reader import LedgerReader
-from evolink_flows.manifest.file_inputs import remove_inferred_references
 from evolink_flows.media import get_media_type
 from evolink_flows.pipeline import BindingError, ParentResult, bind_parents, find_expired_id
 from evolink_flows.providers import get_vendor
 
-AWAITING_SELECTION = Failure("awaiting_selection", "No result of the parent step has been accepted yet.")
-_UNSCORED = Failure(
-    "awaiting_selection", "The scoring function has no score for a result of the parent step."
-)
-_UPSTREAM_PENDING = Failure("upstream_pending", "A parent generation is not stored yet.")
-UPSTREAM_FAILED = "upstream_failed"
 
-_STATUS_PRECEDENCE: tuple[Status, ...] = (
-    "unknown", "running", "undelivered", "expired", "failed", "rejected", "pending", "stored",
-)  # fmt: skip
-"""A generation with several tasks has the first of these that any task has."""
+@dataclass(slots=True)
+class RowState:
+    """One row at one moment. A generation is evaluated on first use, and only with its ancestors."""
 
+    evaluator: RowEvaluator
+    row: PlannedRow
+    spec: PipelineSpec
+    overrides: Mapping[str, int]
+    """By step: the index of a generation to choose, whatever the step's rule."""
+    _generations: dict[int, GenerationState] = field(default_factory=dict)
+    _choices: dict[tuple[int, ...], Choice | Failure] = field(default_factory=dict)
 
-class GenerationState(Struct):
-    planned: PlannedGeneration
-    step: StepSpec
-    row: Row
-    """With the parents' results bound, unless it is blocked."""
-    status: Status
-    row_key: str | None = None
-    history: RowHistory = EMPTY_HISTORY
-    attempts: Sequence[Attempt] = ()
-    """The effective attempt of each task."""
-    blocker: Failure | None = None
-    parent_indexes: tuple[int, ...] = ()
-    """The generations whose results are bound."""
-    parents: Mapping[str, ParentResult] = {}
-    is_refused: bool = False
-    """Its model does not accept a stored parent's result, or no longer does."""
+    def list_generations(self) -> list[GenerationState]:
+        return [self.get_generation(index) for index in range(len(self.row.generations))]
 
-    @property
-    def is_usable(self) -> bool:
-        """It may be passed on. A lost file still counts, so that its stored children keep their identity."""
-        return self.status == "stored" or (
-            len(self.attempts) >= self.planned.task_count
-            and all((each.phase == "stored" or each.lost_paths) for each in self.attempts)
-            and not any(each.get_rejection(self.step) for each in self.attempts)
-        )
+    def get_generation(self, index: int) -> GenerationState:
+        if (state := self._generations.get(index)) is None:
+            planned, spec = self.row.generations[index], self.spec.generations[index]
+            state = GenerationState(
+                planned, self.spec.steps[spec.step], planned.row, "pending", planned.row_key
+            )
+            if planned.row_key is None:
+                choices = {name: self.get_choice(indexes) for name, indexes in spec.parents.items()}
+                self.evaluator.bind_child(state, choices, spec.candidate)
+            else:
+                state.with_history(self.evaluator.ledger.get_history(planned.row_key))
+            self._generations[index] = state
+        return state
 
-    @property
-    def is_in_flight(self) -> bool:
-        """It is paid for, or may be, and a run can still store it."""
-        if self.status == "unknown":
-            return self.history.has_open_submission
-        return self.status in ("running", "undelivered") and not self.is_usable
+    def get_choice(self, indexes: tuple[int, ...]) -> Choice | Failure:
+        """Return which of these generations of one step is passed on, or why none is."""
+        if (choice := self._choices.get(indexes)) is None:
+            candidates = list(map(self.get_generation, indexes))
+            if (index := self.overrides.get(candidates[0].step.name)) is None:
+                choice = select_result(candidates, self.evaluator.ledger.state)
+            else:
+                choice = Choice(self.get_generation(index), is_recorded=False)
+            self._choices[indexes] = choice
+        return choice
 
-    @property
-    def is_unfinished(self) -> bool:
-        if self.blocker:
-            return self.blocker.code != UPSTREAM_FAILED
-        return self.status in ("pending", "running", "undelivered", "unknown")
+    def list_open_choices(self) -> list[Choice]:
+        """Return the choices to record. A candidate that is marked for `redo` may still compete."""
+        return [
+            choice
+            for indexes in self.spec.list_selection_groups().values()
+            if isinstance(choice := self.get_choice(indexes), Choice)
+            and not choice.is_recorded
+            and not any(
+                state.status == "pending" and state.history.redo_count
+                for state in map(self.get_generation, indexes)
+            )
+        ]
 
-    def with_history(self, history: RowHistory) -> GenerationState:
-        self.history = history
-        if attempts := history.list_effective_attempts(self.step):
-            statuses = [attempt.get_status(self.step) for attempt in attempts]
-            if len(attempts) < self.planned.task_count:
-                statuses.append("pending")
-            self.attempts, self.status = attempts, min(statuses, key=_STATUS_PRECEDENCE.index)
-        return self
-
-    def list_missing_tasks(self) -> tuple[int, ...]:
-        return () if self.blocker else self.history.list_missing_tasks(self.planned.task_count, self.step)
-
-    def has_missing_checks(self, now: float) -> bool:
-        return any(
-            attempt.list_missing_checks(self.step) or attempt.should_download_again(now)
-            for attempt in self.attempts
-        )
+    def list_evaluated_open_choices(self) -> list[Choice]:
+        """Return the unrecorded choices on which the generations evaluated so far depend."""
+        return [
+            choice
+            for choice in self._choices.values()
+            if isinstance(choice, Choice) and not choice.is_recorded
+        ]
 
 
 class RowEvaluator:
-    def __init__(self, spec: PipelineSpec, vendor: str, ledger: LedgerReader, clock: Clock) -> None:
-        self._spec = spec
-        self._vendor = get_vendor(vendor)
-        self._ledger = ledger
+    def __init__(self, plan: Plan, ledger: LedgerReader, clock: Clock) -> None:
+        self.ledger = ledger
         self.clock = clock
+        self._plan = plan
+        self._vendor = get_vendor(plan.vendor)
+
+    def open_row(self, row: PlannedRow, overrides: Mapping[str, int] = frozendict()) -> RowState:
+        return RowState(self, row, self._plan.get_spec(row), overrides)
 
     def evaluate_row(self, row: PlannedRow) -> list[GenerationState]:
-        states: dict[int, GenerationState] = {}
-        for index, planned in enumerate(row.generations):
-            states[index] = self.evaluate_generation(planned, index, states)
-        return list(states.values())
+        return self.open_row(row).list_generations()
 
-    def evaluate_generation(
-        self, planned: PlannedGeneration, index: int, states: Mapping[int, GenerationState]
-    ) -> GenerationState:
-        """`states` must hold every generation that this one may take a result from."""
-        spec = self._spec.generations[index]
-        step = self._spec.steps[spec.step]
-        if planned.row_key is not None:
-            state = GenerationState(planned, step, planned.row, "pending", planned.row_key)
-            return state.with_history(self._ledger.get_history(planned.row_key))
-
-        selections = {name: self.select_result(indexes, states) for name, indexes in spec.parents.items()}
-        selected = {name: choice for name, choice in selections.items() if isinstance(choice, int)}
-        parents = {name: self._build_parent_result(states[parent]) for name, parent in selected.items()}
-        if blockers := [choice for choice in selections.values() if isinstance(choice, Failure)]:
+    def bind_child(
+        self, state: GenerationState, choices: Mapping[str, Choice | Failure], candidate: int
+    ) -> None:
+        """Fill in `state` from the choice among each of its parent steps."""
+        planned, vendor = state.planned, self._vendor
+        selected = {name: choice.state for name, choice in choices.items() if isinstance(choice, Choice)}
+        parents = {name: self._build_parent_result(parent) for name, parent in selected.items()}
+        if blockers := [choice for choice in choices.values() if isinstance(choice, Failure)]:
             blocker = next((each for each in blockers if each.code == UPSTREAM_FAILED), blockers[0])
-            state = GenerationState(planned, step, planned.row, "blocked", blocker=blocker)
             if (
                 parents
                 and blocker.code != UPSTREAM_FAILED
-                and (message := find_expired_id(self._vendor, planned.row, parents, self.clock()))
+                and (message := find_expired_id(vendor, planned.row, parents, self.clock()))
             ):
-                state.blocker, state.is_refused = Failure(UPSTREAM_FAILED, message), True
-            return state
-        state = GenerationState(
-            planned, step, planned.row, "pending", parent_indexes=tuple(selected.values())
-        )
+                blocker, state.is_refused = Failure(UPSTREAM_FAILED, message), True
+            state.with_blocker(blocker)
+            return
+        state.parent_states = list(selected.values())
         try:
-            state.row = bind_parents(self._vendor, planned.row, parents)
-            if unchanged := remove_inferred_references(planned.row, self._vendor):
-                state.row = self._prefer_paid_row(bind_parents(self._vendor, unchanged, parents), state.row)
+            state.row = bind_parents(vendor, planned.row, parents)
         except BindingError as error:
-            state.status, state.blocker = "blocked", Failure(UPSTREAM_FAILED, str(error))
-            return state
-        state.row_key = f"{compute_row_hash(self._vendor.name, state.row)}-{spec.candidate - 1}"
-        state.with_history(self._ledger.get_history(state.row_key))
-        state.parents = parents
-        if state.list_missing_tasks() and (message := self.find_refusal(state, state.row.model)):
-            state.blocker, state.is_refused = Failure(UPSTREAM_FAILED, message), True
-            state.status = "blocked" if state.status == "pending" else state.status
-        return state
+            state.with_blocker(Failure(UPSTREAM_FAILED, str(error)))
+            return
+        state.row_key, state.parents = self._find_child_key(state.row, candidate), parents
+        if not state.with_history(self.ledger.get_history(state.row_key)).list_missing_tasks():
+            return
+        if message := self.find_refusal(state, state.row.model):
+            state.with_blocker(Failure(UPSTREAM_FAILED, message)).is_refused = True
+        elif any(parent.is_held for parent in state.parent_states):
+            state.with_blocker(UPSTREAM_HELD)
 
     def find_refusal(self, state: GenerationState, model: str) -> str | None:
         """Return a message if `model` would now refuse a result that the parents of `state` pass to it."""
@@ -153,48 +135,27 @@ class RowEvaluator:
             self._vendor, state.step, planned, row
         )
 
-    def preserve_identity(self, row: Row) -> Row:
-        """Return `row`, which has no parents, with a path as text if it was bought that way."""
-        unchanged = remove_inferred_references(row, self._vendor)
-        return self._prefer_paid_row(unchanged, row) if unchanged else row
-
-    def _prefer_paid_row(self, row: Row, default: Row) -> Row:
-        keys = self._ledger.list_row_keys(compute_row_hash(self._vendor.name, row))
-        attempts = (
-            attempt for key in keys for attempt in self._ledger.get_history(key).list_current_attempts()
-        )
-        return default if all(attempt.is_free for attempt in attempts) else row
-
-    def select_result(self, indexes: Sequence[int], states: Mapping[int, GenerationState]) -> int | Failure:
-        """Return which of these generations of one step is passed on, or why none is."""
-        step = states[indexes[0]].step
-        usable = [index for index in indexes if states[index].is_usable]
-        if not usable:
-            if any(states[index].is_unfinished for index in indexes):
-                return _UPSTREAM_PENDING
-            parent = states[indexes[0]]
-            return Failure(UPSTREAM_FAILED, f"The parent generation {parent.row.id!r} is {parent.status}.")
-        if step.select == "all":
-            return usable[0]
-        if step.select == "manual":
-            numbers = {index: _get_acceptance_number(states[index]) for index in usable}
-            return max(usable, key=numbers.__getitem__) if any(numbers.values()) else AWAITING_SELECTION
-
-        in_flight = [index for index in indexes if states[index].is_in_flight]
-        if step.select == "first":
-            # A result bought under a later approval does not displace the one that children were made from.
-            first = min(usable + in_flight, key=lambda index: (self._get_approval_time(states[index]), index))
-            return first if first in usable else _UPSTREAM_PENDING
-        scores = {index: _get_score(states[index]) for index in usable}
-        if in_flight or None in scores.values():
-            return _UPSTREAM_PENDING if in_flight else _UNSCORED
-        return max(usable, key=lambda index: scores[index] or 0)
-
-    def _get_approval_time(self, state: GenerationState) -> float:
-        return self._ledger.state.approvals[state.attempts[0].approval_id].created_at
+    def _find_child_key(self, row: Row, candidate: int) -> str:
+        """Prefer the child's own key, unless only a key of an equivalent identity is paid for."""
+        row_hash, suffix = compute_row_hash(self._vendor.name, row), f"-{candidate - 1}"
+        former_hashes = list_former_hashes(row, self._vendor)
+        if (former_hashes or self.ledger.has_request_hashes) and not self.ledger.get_history(
+            row_hash + suffix
+        ).is_paid:
+            keys = (
+                key for key in self.ledger.list_row_keys(row_hash, *former_hashes) if key.endswith(suffix)
+            )
+            paid = [
+                (history.attempts[-1].sequence, key)
+                for key in keys
+                if (history := self.ledger.get_history(key)).is_paid
+            ]
+            if paid:
+                return max(paid)[1]
+        return row_hash + suffix
 
     def _build_parent_result(self, state: GenerationState) -> ParentResult:
-        location, first = self._ledger.store.location, state.attempts[0]
+        location, first = self.ledger.store.location, state.attempts[0]
         files = tuple(
             _build_reference(location, file) for attempt in state.attempts for file in attempt.files
         )
@@ -224,11 +185,3 @@ def _build_reference(location: str, file: StoredFile) -> Reference:
         height=file.height,
         has_transparency=file.has_transparency,
     )
-
-
-def _get_acceptance_number(state: GenerationState) -> int:
-    return max(attempt.verdict_number if attempt.verdict == "accept" else 0 for attempt in state.attempts)
-
-
-def _get_score(state: GenerationState) -> float | None:
-    return next((check.score for check in state.attempts[0].checks if check.name == state.step.select), None)

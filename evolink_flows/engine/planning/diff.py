@@ -7,7 +7,7 @@ from evolink_flows.core.plan import InputChange, PendingReason, PlanDiff, Planne
 from evolink_flows.core.result import Status
 from evolink_flows.core.row import Row
 from evolink_flows.core.text import format_count
-from evolink_flows.engine.planning.dependencies import GenerationState
+from evolink_flows.engine.planning.generation_state import GenerationState
 from evolink_flows.engine.planning.row_keys import KeyMatch, RowKeyTable
 from evolink_flows.ledger.reader import LedgerReader, get_row_hash
 
@@ -46,7 +46,10 @@ class DiffBuilder:
             for step, count in self._refusal_counts.items()
         ]
 
-    def count_dropped_rows(self, previous_rows: Iterable[tuple[int, PlannedRow]]) -> None:
+    def count_dropped_rows(
+        self, previous_rows: Iterable[tuple[int, PlannedRow]], skipped_ids: Iterable[str]
+    ) -> None:
+        self._keys.add_row_ids(skipped_ids)
         for _, row in previous_rows:
             keys = [generation.row_key for generation in row.generations if generation.row_key]
             self.diff.dropped_count += (

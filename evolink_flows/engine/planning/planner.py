@@ -5,32 +5,39 @@ import functools
 import itertools
 import statistics
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from evolink_flows.core.clock import HOUR, Clock
+from evolink_flows.core.errors import InputError
 from evolink_flows.core.pipeline import PipelineSpec
 from evolink_flows.core.plan import AccountLimits, Plan, PlannedGeneration, PlannedRow
 from evolink_flows.core.quote import QuoteBuilder
 from evolink_flows.core.row import compute_row_hash
 from evolink_flows.core.validation import IssueCollector, ValidationIssue
 from evolink_flows.engine.options import Options
-from evolink_flows.engine.planning.dependencies import UPSTREAM_FAILED, GenerationState, RowEvaluator
+from evolink_flows.engine.planning.current_plan import DefaultIdResolver, matches_any_pattern
+from evolink_flows.engine.planning.dependencies import RowEvaluator, RowState
 from evolink_flows.engine.planning.diff import DiffBuilder, count_status
+from evolink_flows.engine.planning.generation_state import UPSTREAM_FAILED
+from evolink_flows.engine.planning.identity import list_former_hashes
 from evolink_flows.engine.planning.pricer import Pricer
 from evolink_flows.engine.planning.quoting import ChunkQuoter, UnpricedWork
-from evolink_flows.engine.planning.row_keys import ListedGeneration, RowKeyTable
+from evolink_flows.engine.planning.row_keys import KeyMatch, ListedGeneration, RowKeyTable, encode_cells
 from evolink_flows.engine.planning.sampling import restrict_to_pilot
-from evolink_flows.ledger.plans import count_rows_per_chunk
+from evolink_flows.engine.planning.selection import Choice
+from evolink_flows.ledger.plans import ChunkWriter
 from evolink_flows.ledger.reader import LedgerReader
 from evolink_flows.pipeline import ExpandedRow, JobInput
+from evolink_flows.providers import get_vendor
 from evolink_flows.providers.protocol import Account, Model, Provider
 
 type ModelTable = Mapping[str, Model | ValidationIssue]
 
-_FAILED_ROWS_NOTE = (
-    "This is a file of failed rows. The other rows stay in the ledger, and are not bought again."
-)
+_BATCH_GENERATIONS = 2000
+_PARTIAL_RUN_NOTE = "This is a partial run. The destination's other rows stay as they are."
 
 
 @dataclass(frozen=True)
@@ -53,10 +60,11 @@ class Planner:
             return plan
         models = await self._resolve_models(job_input)
         await ledger.load_index()
-        evaluator = RowEvaluator(spec, self.provider.capabilities.vendor, ledger, self.clock)
-        iter_rows = functools.partial(_iter_canonical_rows, job_input, models, evaluator)
-        keys = await asyncio.to_thread(RowKeyTable, ledger, self._iter_root_generations(spec, iter_rows()))
         plan = self._create_header(job_input, max_cost)
+        iter_rows = functools.partial(_iter_canonical_rows, job_input, models)
+        keys = await asyncio.to_thread(
+            RowKeyTable, ledger, previous, self._iter_root_generations(spec, iter_rows())
+        )
         issues, quote, diff = IssueCollector(), QuoteBuilder(), DiffBuilder(ledger, keys, self.clock())
         pricer = Pricer(self.provider, self.options, ledger.retry)
         quoter = ChunkQuoter(
@@ -68,36 +76,41 @@ class Planner:
             issues,
         )
 
-        def store_chunk(rows: list[PlannedRow]) -> None:
+        writer, row_size, done_count = ChunkWriter(ledger.plans), len(spec.generations), 0
+
+        def store_rows(rows: list[PlannedRow]) -> None:
             for row in rows:
                 for generation, generation_spec in zip(row.generations, spec.generations, strict=True):
                     if generation.pending:
                         quote.add_generation(generation_spec.step, generation.row, generation.pending)
-            ledger.plans.append_rows(plan, rows)
+            writer.add_rows(rows)
 
         def report_progress(priced_count: int) -> None:
-            row_size = len(spec.generations)
-            self.report_progress(plan.row_count * row_size + priced_count, job_input.row_count * row_size)
+            self.report_progress(done_count * row_size + priced_count, job_input.row_count * row_size)
 
-        chunks = self._iter_chunks(
-            spec,
-            itertools.batched(iter_rows(), count_rows_per_chunk(plan), strict=False),
-            evaluator,
-            keys,
-            diff,
+        rows = self._iter_planned_rows(job_input, iter_rows(), keys, previous)
+        batches = _iter_batches(
+            rows, RowEvaluator(plan, ledger, self.clock), diff, max(1, _BATCH_GENERATIONS // row_size)
         )
-        while chunk := await asyncio.to_thread(next, chunks, None):
-            await quoter.quote_work(chunk[1], report_progress)
-            await asyncio.to_thread(store_chunk, chunk[0])
+        while batch := await asyncio.to_thread(next, batches, None):
+            await quoter.quote_work(batch[1], report_progress)
+            await asyncio.to_thread(store_rows, batch[0])
+            done_count += len(batch[0])
+        await asyncio.to_thread(writer.add_rows, (PlannedRow(row_id, []) for row_id in job_input.skipped_ids))
+        plan.chunks = await asyncio.to_thread(writer.finish)
         issues.merge(job_input.issues)
         if issues:
             raise issues.build_error(job_input.name)
 
         plan.notes += diff.describe_refusals()
-        if job_input.is_failed_rows:
-            plan.notes.append(_FAILED_ROWS_NOTE)
-        elif previous and previous.row_chunks != plan.row_chunks:
-            await asyncio.to_thread(diff.count_dropped_rows, ledger.plans.iter_rows(previous))
+        if not plan.row_count:
+            raise InputError(
+                f"No row of {job_input.name} has an id that matches `only`: {', '.join(job_input.only)}."
+            )
+        if previous and not plan.is_partial and not plan.has_same_rows(previous):
+            await asyncio.to_thread(
+                diff.count_dropped_rows, ledger.plans.iter_rows(previous), job_input.skipped_ids
+            )
         plan.quote, plan.diff, plan.price_source = quote.build_quote(), diff.diff, pricer.describe_source()
         if pilot is not None:
             await asyncio.to_thread(restrict_to_pilot, plan, ledger.plans, pilot)
@@ -109,14 +122,14 @@ class Planner:
         totals = self.ledger.state.totals
         if (
             job_input.issues
+            or job_input.is_partial
             or job_input.digest != previous.input_digest
             or not totals
             or totals.has_pending_work
         ):
             return None
         plan = self._create_header(job_input, None)
-        plan.row_count, plan.row_chunks = previous.row_count, previous.row_chunks
-        plan.pending_chunks = [None] * len(plan.row_chunks)
+        plan.chunks = [replace(chunk, pending_digest=None) for chunk in previous.chunks]
         for step in totals.steps.values():
             for status, count in step.counts.items():
                 count_status(plan.diff, status, count)
@@ -140,8 +153,10 @@ class Planner:
             vendor=capabilities.vendor,
             currency=capabilities.currency,
             spec=job_input.spec,
-            input_digest=job_input.digest,
-            notes=list(job_input.notes),
+            input_digest="" if job_input.is_partial else job_input.digest,
+            is_partial=job_input.is_partial,
+            has_skipped_rows=bool(job_input.skipped_ids),
+            notes=list(dict.fromkeys([*job_input.notes, *[_PARTIAL_RUN_NOTE] * job_input.is_partial])),
             account_limits=AccountLimits(account.balance, account.key_remaining, account.daily_remaining)
             if account
             else AccountLimits(),
@@ -152,44 +167,48 @@ class Planner:
     def _iter_root_generations(
         self, spec: PipelineSpec, rows: Iterable[ExpandedRow]
     ) -> Iterator[ListedGeneration]:
-        vendor = self.provider.capabilities.vendor
+        vendor, has_attempts = (
+            get_vendor(self.provider.capabilities.vendor),
+            self.ledger.state.attempt_count > 0,
+        )
         root_indexes = [index for index, generation in enumerate(spec.generations) if not generation.parents]
         for row in rows:
-            for index in root_indexes:
-                generation = row.generations[index]
-                yield ListedGeneration(compute_row_hash(vendor, generation), generation.id, row.id)
+            for generation in map(row.generations.__getitem__, root_indexes):
+                yield ListedGeneration(
+                    compute_row_hash(vendor.name, generation),
+                    " ".join(list_former_hashes(generation, vendor)) if has_attempts else "",
+                    generation.id,
+                    row.id,
+                    generation.has_default_id,
+                    encode_cells(generation) if has_attempts else b"",
+                )
 
-    def _iter_chunks(
-        self,
-        spec: PipelineSpec,
-        chunks: Iterable[Sequence[ExpandedRow]],
-        evaluator: RowEvaluator,
-        keys: RowKeyTable,
-        diff: DiffBuilder,
-    ) -> Iterator[tuple[list[PlannedRow], list[UnpricedWork]]]:
-        matches = keys.iter_matches()
-        for expanded_rows in chunks:
-            rows, work = [], []
-            for expanded in expanded_rows:
-                row_matches = [None if each.parents else next(matches) for each in spec.generations]
-                generations = [
-                    PlannedGeneration(
-                        row,
-                        match and match.row_key,
-                        self.provider.count_tasks(row),
-                        match and match.reused_from,
-                    )
-                    for row, match in zip(expanded.generations, row_matches, strict=True)
-                ]
-                rows.append(PlannedRow(expanded.id, generations))
-                states = evaluator.evaluate_row(rows[-1])
-                pending = _find_pending_generations(spec, states)
-                for index, state in enumerate(states):
-                    diff.count_generation(state, row_matches[index], is_pending=index in pending)
-                    if index in pending:
-                        explanation = diff.explain_pending(state, is_resolved=pending[index])
-                        work.append(UnpricedWork(states, index, pending[index], *explanation))
-            yield rows, work
+    def _iter_planned_rows(
+        self, job_input: JobInput, rows: Iterable[ExpandedRow], keys: RowKeyTable, previous: Plan | None
+    ) -> Iterator[tuple[PlannedRow, list[KeyMatch | None]]]:
+        """The rows that `only` leaves out are matched too, so that no other row takes their keys."""
+        all_matches = keys.iter_matches()
+        resolver = (
+            DefaultIdResolver(previous, self.ledger.plans, job_input.row_count + len(job_input.skipped_ids))
+            if previous and job_input.is_partial
+            else None
+        )
+        for expanded in rows:
+            matches = [None if spec.parents else next(all_matches) for spec in job_input.spec.generations]
+            if job_input.only and not matches_any_pattern(expanded.id, job_input.only):
+                continue
+            generations = [
+                PlannedGeneration(
+                    row, match and match.row_key, self.provider.count_tasks(row), match and match.reused_from
+                )
+                for row, match in zip(expanded.generations, matches, strict=True)
+            ]
+            planned = PlannedRow(expanded.id, generations, generations[0].row.has_default_id)
+            for generation, row_key in zip(generations, expanded.row_keys, strict=False):
+                generation.row_key = row_key
+            if resolver and planned.has_default_id and not expanded.row_keys:
+                resolver.resolve_id(planned)
+            yield planned, matches
 
     def _estimate_seconds(self, plan: Plan) -> float | None:
         histories, lines = self.ledger.state.models, plan.quote.lines
@@ -201,35 +220,59 @@ class Planner:
         return max(total_seconds / self.options.max_in_flight, *means)
 
 
-def _iter_canonical_rows(
-    job_input: JobInput, models: ModelTable, evaluator: RowEvaluator
-) -> Iterator[ExpandedRow]:
+def _iter_canonical_rows(job_input: JobInput, models: ModelTable) -> Iterator[ExpandedRow]:
     """An unknown model keeps its name as typed. That is no error in a row that is already stored."""
     for row in job_input.iter_rows():
-        for index, generation in enumerate(row.generations):
+        for generation in row.generations:
             if isinstance(model := models[generation.model], Model):
                 generation.model = model.id
-            if generation.references and not generation.bindings:
-                row.generations[index] = evaluator.preserve_identity(generation)
         yield row
 
 
-def _find_pending_generations(spec: PipelineSpec, states: Sequence[GenerationState]) -> dict[int, bool]:
+def _iter_batches(
+    rows: Iterable[tuple[PlannedRow, list[KeyMatch | None]]],
+    evaluator: RowEvaluator,
+    diff: DiffBuilder,
+    size: int,
+) -> Iterator[tuple[list[PlannedRow], list[UnpricedWork]]]:
+    for batch in itertools.batched(rows, size, strict=False):
+        work = []
+        for row, matches in batch:
+            row_state = evaluator.open_row(row)
+            states, pending = row_state.list_generations(), _find_pending_generations(row_state)
+            for index, state in enumerate(states):
+                diff.count_generation(state, matches[index], is_pending=index in pending)
+                if index in pending:
+                    explanation = diff.explain_pending(state, is_resolved=pending[index])
+                    work.append(UnpricedWork(states, index, pending[index], *explanation))
+        yield [row for row, _ in batch], work
+
+
+def _find_pending_generations(row: RowState) -> dict[int, bool]:
     """Return the indexes of the generations to quote, each with whether its input is already known."""
     pending: dict[int, bool] = {}
-    for index, state in enumerate(states):
+    for index, spec in enumerate(row.spec.generations):
         is_resolved = True
-        for indexes in spec.generations[index].parents.values():
-            candidates = [states[each] for each in indexes]
-            has_result = any(candidate.is_usable for candidate in candidates)
-            expects_result = any(each in pending or states[each].is_in_flight for each in indexes)
+        for indexes in spec.parents.values():
+            candidates = {each: row.get_generation(each) for each in indexes}
+            has_result = any(candidate.is_usable for candidate in candidates.values())
+            expects_result = any(each in pending or state.is_in_flight for each, state in candidates.items())
             if not has_result and not expects_result:
                 break
-            # Only a scoring function replaces its selection when another candidate arrives.
-            is_resolved &= has_result and not (expects_result and candidates[0].step.has_scoring_function)
+            # Until its choice is recorded, a scoring function may prefer a candidate that is still to come.
+            choice = row.get_choice(indexes)
+            is_open = (
+                isinstance(choice, Choice)
+                and not choice.is_recorded
+                and choice.state.step.has_scoring_function
+            )
+            is_resolved &= has_result and not (expects_result and is_open)
             # A result is not final while its own input may change.
-            is_resolved &= all(pending.get(each, True) or not states[each].is_usable for each in indexes)
+            is_resolved &= all(
+                pending.get(each, True) or not state.is_usable for each, state in candidates.items()
+            )
         else:
+            state = row.get_generation(index)
             is_waiting = state.blocker is not None and state.blocker.code != UPSTREAM_FAILED
             if not is_resolved or is_waiting:
                 pending[index] = False

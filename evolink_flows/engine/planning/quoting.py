@@ -14,7 +14,7 @@ from evolink_flows.core.price import Price, apply_assumed_inputs
 from evolink_flows.core.row import Row
 from evolink_flows.core.validation import IssueCollector, ValidationIssue
 from evolink_flows.core.vendor import ExpectedResult
-from evolink_flows.engine.planning.dependencies import GenerationState
+from evolink_flows.engine.planning.generation_state import GenerationState
 from evolink_flows.engine.planning.limits import find_own_issue
 from evolink_flows.engine.planning.pricer import Pricer
 from evolink_flows.pipeline import (

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Iterator
 
 from evolink_flows.core.plan import Plan, PlannedRow, RemainingRows
 from evolink_flows.core.quote import QuoteBuilder
@@ -23,12 +24,10 @@ def restrict_to_pilot(plan: Plan, chunks: PlanChunks, row_count: int) -> None:
         for index in range(share)
     }
 
-    all_chunks, whole = list(zip(plan.row_chunks, plan.pending_chunks, strict=True)), plan.quote
-    plan.row_chunks, plan.pending_chunks, plan.row_count = [], [], 0
-    builder, seen_counts = QuoteBuilder(), Counter[tuple[str, ...]]()
-    for digests in all_chunks:
-        rows = chunks.read_chunk(*digests)
-        for row in rows:
+    whole, builder, seen_counts = plan.quote, QuoteBuilder(), Counter[tuple[str, ...]]()
+
+    def iter_rows() -> Iterator[PlannedRow]:
+        for _, row in chunks.iter_rows(plan):
             group = _get_models(row)
             for generation, spec in zip(row.generations, plan.spec.generations, strict=True):
                 if generation.pending and (group, seen_counts[group]) in sample:
@@ -36,7 +35,10 @@ def restrict_to_pilot(plan: Plan, chunks: PlanChunks, row_count: int) -> None:
                 else:
                     generation.pending = None
             seen_counts[group] += 1
-        chunks.append_rows(plan, rows)
+            yield row
+        yield from (PlannedRow(row_id, []) for row_id in chunks.iter_skipped_ids(plan))
+
+    plan.chunks = chunks.store_rows(iter_rows())
     plan.quote = pilot = builder.build_quote()
     plan.after_pilot = RemainingRows(
         whole.generation_count - pilot.generation_count,

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from evolink_flows.core.plan import Plan
+from evolink_flows.core.spool import Spool
 from evolink_flows.core.validation import IssueCollector
 from evolink_flows.ledger.plans import PlanChunks
 from evolink_flows.pipeline import ExpandedRow, JobInput
@@ -13,7 +16,10 @@ def build_saved_input(plan: Plan, chunks: PlanChunks) -> JobInput:
 
     def iter_rows() -> Iterator[ExpandedRow]:
         for _, row in chunks.iter_rows(plan):
-            yield ExpandedRow(row.id, [generation.row for generation in row.generations])
+            rows = [
+                replace(generation.row, has_default_id=row.has_default_id) for generation in row.generations
+            ]
+            yield ExpandedRow(row.id, rows, [generation.row_key for generation in row.generations])
 
     models = {generation.model for row in iter_rows() for generation in row.generations}
     return JobInput(
@@ -21,7 +27,8 @@ def build_saved_input(plan: Plan, chunks: PlanChunks) -> JobInput:
         spec=plan.spec,
         issues=IssueCollector(),
         notes=tuple(plan.notes),
-        is_failed_rows=False,
+        is_partial=plan.is_partial,
+        skipped_ids=Spool(str, chunks.iter_skipped_ids(plan) if plan.has_skipped_rows else ()),
         digest=plan.input_digest,
         row_count=plan.row_count,
         models=frozenset(models.union(*(step.fallback_models for step in plan.spec.steps.values()))),

@@ -8,7 +8,8 @@ from evolink_flows.core.clock import Clock
 from evolink_flows.core.errors import InputError
 from evolink_flows.core.pipeline import StepSpec
 from evolink_flows.core.plan import Plan, PlannedGeneration
-from evolink_flows.engine.planning.dependencies import GenerationState, RowEvaluator
+from evolink_flows.engine.planning.dependencies import RowEvaluator
+from evolink_flows.engine.planning.generation_state import GenerationState
 from evolink_flows.ledger.reader import LedgerReader
 
 MAX_NAMED_IDS = 10
@@ -18,7 +19,7 @@ _MAX_SUGGESTION_CANDIDATES = 10_000
 def iter_generations(ledger: LedgerReader, plan: Plan | None, clock: Clock) -> Iterator[GenerationState]:
     """Yield the generations of `plan`, or with None those that the ledger has attempts for. Blocks."""
     if plan:
-        evaluator = RowEvaluator(plan.spec, plan.vendor, ledger, clock)
+        evaluator = RowEvaluator(plan, ledger, clock)
         for _, row in ledger.plans.iter_rows(plan):
             yield from evaluator.evaluate_row(row)
         return

@@ -3,12 +3,16 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from evolink_flows.core.clock import Clock
 from evolink_flows.core.pipeline import StepSpec
 from evolink_flows.core.plan import Plan, PlannedRow
-from evolink_flows.core.result import EarlierAttempt, Failure, Result, Status
+from evolink_flows.core.result import CheckOutcome, EarlierAttempt, Failure, Result, Status
 from evolink_flows.core.text import sanitize_line
-from evolink_flows.engine.planning.dependencies import UPSTREAM_FAILED, GenerationState, RowEvaluator
+from evolink_flows.engine.planning.dependencies import RowEvaluator
+from evolink_flows.engine.planning.generation_state import UPSTREAM_FAILED, GenerationState
+from evolink_flows.engine.planning.selection import Choice
 from evolink_flows.ledger.attempts import Attempt
 from evolink_flows.ledger.reader import LedgerReader
 
@@ -31,7 +35,7 @@ def iter_results(ledger: LedgerReader, plan: Plan | None, clock: Clock) -> Itera
             if attempt.phase != "aborted" and attempt in history.list_effective_attempts(None):
                 yield build_attempt_result(attempt, None)
         return
-    evaluator = RowEvaluator(plan.spec, plan.vendor, ledger, clock)
+    evaluator = RowEvaluator(plan, ledger, clock)
     for _, row in ledger.plans.iter_rows(plan):
         yield from build_row_results(plan, row, evaluator)
 
@@ -46,7 +50,7 @@ def iter_attempt_results(ledger: LedgerReader, plan: Plan | None) -> Iterator[Re
 
 def list_pilot_results(ledger: LedgerReader, pilot: Plan, clock: Clock) -> list[Result]:
     """Return the results of the first generations that `pilot` quoted. Blocks."""
-    evaluator = RowEvaluator(pilot.spec, pilot.vendor, ledger, clock)
+    evaluator = RowEvaluator(pilot, ledger, clock)
     results = (
         result
         for _, row in ledger.plans.iter_rows(pilot, pending_only=True)
@@ -64,21 +68,29 @@ def mark_in_flight(result: Result) -> Result:
 
 
 def build_row_results(plan: Plan, row: PlannedRow, evaluator: RowEvaluator) -> list[Result]:
-    states = evaluator.evaluate_row(row)
-    results = []
-    for state, spec in zip(states, plan.spec.generations, strict=True):
+    row_state = evaluator.open_row(row)
+    states, results = row_state.list_generations(), []
+    for state, spec in zip(states, row_state.spec.generations, strict=True):
         result = _build_result(plan, state, evaluator.clock())
         result.row_id, result.matrix, result.candidate = row.id, spec.matrix, spec.candidate
-        if state.parent_indexes:
-            result.parent_ids = [states[index].row.id for index in state.parent_indexes]
+        if state.parent_states:
+            result.parent_ids = [parent.row.id for parent in state.parent_states]
         results.append(result)
-    for step in plan.spec.steps.values():
-        if step.select != "all":
-            indexes = [index for index, state in enumerate(states) if state.step is step]
-            selection = evaluator.select_result(indexes, dict(enumerate(states)))
-            for index in indexes:
-                results[index].selected = index == selection
-                results[index].is_row_selected = isinstance(selection, int)
+    for indexes in row_state.spec.list_selection_groups().values():
+        choice = row_state.get_choice(indexes)
+        has_usable_candidate = any(states[index].is_usable for index in indexes)
+        for index in indexes:
+            result = results[index]
+            result.is_row_selected, result.has_usable_candidate = (
+                isinstance(choice, Choice),
+                has_usable_candidate,
+            )
+            result.selected = (
+                isinstance(choice, Choice) and choice.state is states[index] and not choice.state.is_held
+            )
+            result.is_selection_open = (
+                result.selected and isinstance(choice, Choice) and not choice.is_recorded
+            )
     return results
 
 
@@ -137,7 +149,7 @@ def _add_attempts(result: Result, attempts: Sequence[Attempt], step: StepSpec | 
     result.model, result.attempt_id, result.verdict = main.model, main.id, main.verdict
     result.task_id = main.task_id or sent[0].task_id
     result.submitted_at, result.run = sent[0].created_at, sent[-1].run
-    result.generation_seconds, result.checks = main.generation_seconds, list(main.checks)
+    result.generation_seconds, result.checks = main.generation_seconds, _list_shown_outcomes(main, step)
     result.estimated = result.charged = 0
     for attempt in sent:
         result.estimated = _add_amounts(result.estimated, attempt.item.estimated)
@@ -147,8 +159,6 @@ def _add_attempts(result: Result, attempts: Sequence[Attempt], step: StepSpec | 
         result.files += attempt.present_files
         result.outputs += attempt.outputs
         result.warning = result.warning or attempt.warning
-    if errors := [check for check in main.checks if check.status == "error"]:
-        result.warning = result.warning or f"The check {errors[0].name} gave no result: {errors[0].reason}"
 
 
 def _add_earlier_attempts(result: Result, state: GenerationState) -> None:
@@ -168,10 +178,23 @@ def _add_earlier_attempts(result: Result, state: GenerationState) -> None:
             result.retry_cost += attempt.cost
 
 
+def _list_shown_outcomes(attempt: Attempt, step: StepSpec | None) -> list[CheckOutcome]:
+    """Return the latest outcome of each check, unless the step has other code for it now."""
+    shown = {
+        each.name: each for each in attempt.checks if step is None or step.has_code(each.name, each.identity)
+    }
+    return [replace(each, identity=None) if each.identity else each for each in shown.values()]
+
+
 def _get_error(attempt: Attempt, status: Status, step: StepSpec | None) -> Failure | None:
-    return (
-        attempt.get_rejection(step) if status == "rejected" else attempt.error or _DEFAULT_ERRORS.get(status)
-    )
+    if status == "rejected":
+        return attempt.get_rejection(step)
+    if status == "pending_checks" and step:
+        name = attempt.list_holding_checks(step)[0]
+        if outcome := next((each for each in attempt.list_outcomes(step) if each.name == name), None):
+            return Failure("check_error", f"The check {name} gave no result: {outcome.reason}")
+        return Failure("not_checked", f"The check {name} has not run yet. The next `run` runs it.")
+    return attempt.error or _DEFAULT_ERRORS.get(status)
 
 
 def _add_amounts(first: int | None, second: int | None) -> int | None:

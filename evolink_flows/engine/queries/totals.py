@@ -7,7 +7,9 @@ from evolink_flows.core.clock import Clock
 from evolink_flows.core.plan import Plan
 from evolink_flows.core.result import Result, Status
 from evolink_flows.core.totals import Reason, ResultTotals, StepTotals
-from evolink_flows.engine.planning.dependencies import AWAITING_SELECTION, UPSTREAM_FAILED, RowEvaluator
+from evolink_flows.engine.planning.dependencies import RowEvaluator
+from evolink_flows.engine.planning.generation_state import UPSTREAM_FAILED
+from evolink_flows.engine.planning.selection import AWAITING_SELECTION
 from evolink_flows.ledger.reader import LedgerReader
 
 EXAMPLE_ID_COUNT = 3
@@ -40,6 +42,10 @@ class TotalsBuilder:
         step.spent[result.currency] = step.spent.get(result.currency, 0) + result.spent + result.retry_cost
         totals.is_provisional |= result.provisional
         totals.has_pending_work |= result.has_pending_work
+        totals.has_open_selections |= result.is_selection_open
+        if result.select == "manual" and result.has_usable_candidate and not result.is_row_selected:
+            totals.awaiting_selection_count += result.row_id != self._last_awaiting_row_id
+            self._last_awaiting_row_id = result.row_id
         if (warning := result.warning) and (
             warning in totals.warning_counts or len(totals.warning_counts) < _MAX_DISTINCT_MESSAGES
         ):
@@ -51,13 +57,10 @@ class TotalsBuilder:
             return
 
         has_failed_parent = status == "blocked" and error.code == UPSTREAM_FAILED and not result.parent_ids
-        if has_failed_parent or (status == "rejected" and result.is_row_selected):
+        if has_failed_parent or (status in ("rejected", "failed") and result.has_usable_candidate):
             totals.excused_count += 1
         elif status == "failed" and result.charged == 0:
             totals.unpaid_failure_count += 1
-        elif error is AWAITING_SELECTION and result.row_id != self._last_awaiting_row_id:
-            self._last_awaiting_row_id = result.row_id
-            totals.awaiting_selection_count += 1
         code = error.code if len(self._reasons) < _MAX_DISTINCT_MESSAGES else "other"
         reason = self._reasons.get((status, error.code)) or self._reasons.setdefault(
             (status, code), Reason(status, code, error.message)
@@ -66,7 +69,7 @@ class TotalsBuilder:
         if status in ("failed", "rejected") and result.has_pending_work:
             reason.retry_count += 1
         elif status == "rejected":
-            reason.redoable_count += not result.is_row_selected
+            reason.redoable_count += not result.has_usable_candidate
         elif status == "failed":
             # Without a task, the provider refused the request itself.
             reason.redoable_count += bool(result.task_id) and not _INPUT_ERROR_CODE.search(error.code)
@@ -84,12 +87,10 @@ def compute_totals(results: Iterable[Result], run: str | None) -> ResultTotals:
 
 
 def count_rows_to_select(ledger: LedgerReader, plan: Plan, clock: Clock) -> int:
-    """Return how many rows have a quoted generation that waits for a manual selection. Blocks."""
-    evaluator = RowEvaluator(plan.spec, plan.vendor, ledger, clock)
+    """Return how many quoted rows have candidates of a `manual` step and no choice among them. Blocks."""
+    evaluator, groups = RowEvaluator(plan, ledger, clock), plan.spec.list_selection_groups().values()
     return sum(
-        any(
-            state.planned.pending and state.blocker is AWAITING_SELECTION
-            for state in evaluator.evaluate_row(row)
-        )
+        any(state.get_choice(indexes) is AWAITING_SELECTION for indexes in groups)
         for _, row in ledger.plans.iter_rows(plan, pending_only=True)
+        for state in [evaluator.open_row(row)]
     )

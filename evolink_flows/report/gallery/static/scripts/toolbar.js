@@ -14,6 +14,7 @@ const STATUSES = [
   "pending",
   "running",
   "undelivered",
+  "pending_checks",
   "expired",
   "unknown",
 ];

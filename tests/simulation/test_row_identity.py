@@ -1,0 +1,238 @@
+"""A result stays with its row, and an equivalent request is not bought again."""
+
+import pytest
+
+from evolink_flows.core.errors import InputError
+from evolink_flows.ledger.plans import MAX_CHUNK_GENERATIONS
+from evolink_flows.manifest import ManifestOptions
+from tests.simulation.helpers import redo_rows
+from tests.simulation.pipelines import build_pipeline, list_tasks, make_products
+from tests.simulation.simulation import Simulation
+from tests.support.jobs import REJECT, make_image_rows
+
+FALLBACK_MODEL = "qwen-image-3.0"
+TEMPLATE = ManifestOptions(model="z-image-turbo", prompt="a {name}", keep=["*"])
+
+
+def make_twins(*skus, **columns):
+    return [{"sku": sku, "name": "mug", **columns} for sku in skus]
+
+
+def get_task_ids(simulation, column="sku"):
+    return {line["meta"][column]: line["task_id"] for line in simulation.read_results().values()}
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda rows: [{"sku": "new", "name": "kettle"}, *rows],
+        lambda rows: [*make_twins("new"), *rows],
+        lambda rows: rows[::-1],
+        lambda rows: [row | {"price": 5} for row in rows[::-1]],
+        lambda rows: [row | {"rank": rank + 1} for rank, row in enumerate(rows[::-1])],
+        lambda rows: [row | {"id": row["sku"]} for row in rows[::-1]],
+        lambda rows: rows[1:],
+    ],
+    ids=["insert", "insert an equal row", "reorder", "add a column", "edit a column", "add ids", "remove"],
+)
+def test_equal_rows_without_ids_keep_their_results(edit):
+    simulation, rows = (
+        Simulation(),
+        [row | {"rank": 7 + n} for n, row in enumerate(make_twins("A", "B", "C"))],
+    )
+    simulation.run(rows, manifest=TEMPLATE)
+    before = get_task_ids(simulation)
+
+    simulation.run(edited := edit(rows), manifest=TEMPLATE)
+
+    after = get_task_ids(simulation)
+    assert {sku: after[sku] for sku in after.keys() & before} == {
+        sku: before[sku] for sku in after.keys() & before
+    }
+    assert len(simulation.books.tasks) == 3 + any(row["sku"] == "new" for row in edited)
+
+
+def test_renamed_rows_keep_their_results_when_they_are_reordered_later():
+    simulation = Simulation()
+    simulation.run([row | {"prompt": "same"} for row in make_image_rows(2)])
+    renamed = [{"id": name, "model": "z-image-turbo", "prompt": "same"} for name in "xy"]
+    simulation.run(renamed)
+    before = simulation.read_results()
+
+    simulation.run(renamed[::-1])
+
+    assert [simulation.read_results()[name]["task_id"] for name in "xy"] == [
+        before[name]["task_id"] for name in "xy"
+    ]
+
+
+def test_row_that_returns_gets_its_own_result_back():
+    simulation, rows = Simulation(), make_twins("A", "B", "C")
+    simulation.run(rows, manifest=TEMPLATE)
+    before = get_task_ids(simulation)
+    simulation.run(rows[:1], manifest=TEMPLATE)
+
+    simulation.run(rows[::-1], manifest=TEMPLATE)
+
+    assert get_task_ids(simulation) == before
+
+
+def test_more_candidates_buy_only_the_new_ones_for_equal_rows():
+    simulation, rows = Simulation(), make_twins("A", "B")
+    simulation.run(rows, pipeline=build_pipeline(select="first"))
+    before = simulation.read_results()
+
+    simulation.run(rows, pipeline=build_pipeline(select="first", candidates=2))
+
+    after = simulation.read_results()
+    assert (len(list_tasks(simulation, "photo")), len(list_tasks(simulation, "clip"))) == (4, 2)
+    for sku in "AB":
+        assert after[f"{sku}/photo#1"]["task_id"] == before[f"{sku}/photo"]["task_id"]
+
+
+@pytest.mark.parametrize("step", ["photo", "clip"])
+def test_result_of_a_fallback_satisfies_that_model(step):
+    simulation, pipeline = Simulation(), build_pipeline()
+    pipeline["steps"]["clip"] = {
+        "model": "nano-banana-2-lite-beta",
+        "input": {"prompt": "clip", "image_urls": "{steps.photo.file}"},
+    }
+    pipeline["steps"][step]["fallback_models"] = [FALLBACK_MODEL]
+    simulation.faults.failing_model = pipeline["steps"][step]["model"]
+    simulation.faults.failing_model_code = "service_error"
+    assert simulation.run(make_products(1), pipeline=pipeline).ok
+    task_count = len(simulation.books.tasks)
+    pipeline["steps"][step] |= {"model": FALLBACK_MODEL, "fallback_models": []}
+
+    assert simulation.run(make_products(1), pipeline=pipeline).ok
+    assert len(simulation.books.tasks) == task_count
+
+    redo_rows(simulation, [f"p0/{step}"])
+    for _ in range(2):
+        assert simulation.run(make_products(1), pipeline=pipeline).ok
+    assert len(simulation.books.tasks) == task_count + (2 if step == "photo" else 1)
+
+
+def test_result_of_a_fallback_stays_with_its_own_row():
+    simulation, (row,) = Simulation(), make_image_rows(1)
+    simulation.faults.failing_model, simulation.faults.failing_model_code = row["model"], "service_error"
+    simulation.run([row], fallback_models=[FALLBACK_MODEL])
+
+    simulation.run([row | {"id": "other", "model": FALLBACK_MODEL}, row], fallback_models=[FALLBACK_MODEL])
+
+    assert len({line["task_id"] for line in simulation.read_results().values()}) == 2
+
+
+@pytest.mark.parametrize(("code", "task_count"), [("invalid_media_url", 2), ("content_policy_violation", 1)])
+def test_free_failure_is_tried_again_with_a_fresh_signature(code, task_count):
+    def build_rows(signature):
+        url = f"https://bucket.example/mug.png?X-Amz-Signature={signature}"
+        return make_image_rows(1, "nano-banana-2-lite-beta", image_urls=url)
+
+    simulation = Simulation()
+    simulation.faults.task_failure, simulation.faults.task_failure_code = 1, code
+    for signature in ("stale", "stale"):
+        assert simulation.run(build_rows(signature)).counts == {"failed": 1}
+
+    for signature in ("fresh", "fresher"):
+        simulation.run(build_rows(signature))
+
+    assert len(simulation.books.tasks) == task_count
+
+
+@pytest.mark.parametrize("has_ids", [True, False])
+def test_inserted_row_changes_few_chunks_of_the_plan(has_ids):
+    simulation = Simulation()
+    rows = [
+        {"name": f"product {n}"} | ({"id": f"p{n}"} if has_ids else {})
+        for n in range(2 * MAX_CHUNK_GENERATIONS)
+    ]
+    plans = []
+    for table in (rows, [{"name": "new"} | ({"id": "new"} if has_ids else {}), *rows]):
+        simulation.run(table, manifest=TEMPLATE, decision=REJECT)
+        plans.append({chunk.row_digest for chunk in simulation.observer.quotes[0].chunks})
+
+    assert (len(plans[0]) > 3, len(plans[1] - plans[0])) == (True, 1)
+    ledger = simulation.read_ledger()
+    _, last = max(ledger.plans.iter_rows(ledger.current_plan))
+    assert (last.id, last.generations[0].row.line) == (rows[-1].get("id", str(len(table))), len(table))
+
+
+def test_only_runs_the_matching_rows_and_leaves_the_others_current():
+    simulation, rows = Simulation(), make_image_rows(12)
+    simulation.run(rows)
+    before = simulation.read_results()
+    edited = [row | {"prompt": f"new {row['prompt']}"} for row in rows]
+
+    summary = simulation.run(edited, only=["r1?", "r3"], candidates=2)
+
+    after = simulation.read_results()
+    assert (summary.ok, summary.counts, len(simulation.books.tasks)) == (True, {"stored": 6}, 18)
+    assert list(after)[2:6] == ["r2", "r3#1", "r3#2", "r4"]
+    assert all(after[row_id] == before[row_id] for row_id in before.keys() - {"r3", "r10", "r11"})
+    assert simulation.run(rows).counts == {"stored": 12}
+    assert len(simulation.books.tasks) == 18
+
+
+def test_only_that_matches_no_row_is_refused():
+    with pytest.raises(InputError, match=r"No row of .* matches `only`: x"):
+        Simulation().run(make_image_rows(2), only=["x*"])
+
+
+def test_trial_table_without_ids_replaces_the_rows_with_its_cells():
+    simulation, rows = Simulation(), make_products(5)
+    simulation.run(rows, manifest=TEMPLATE)
+    trial = ManifestOptions(model="z-image-turbo", prompt="the {name}", keep=["*"])
+
+    simulation.run([rows[3], {"sku": "new", "name": "lamp"}], manifest=trial, only=["*"])
+
+    prompts = {row_id: line["input"]["prompt"] for row_id, line in simulation.read_results().items()}
+    assert prompts == {str(n + 1): f"a product {n}" for n in range(5)} | {
+        "4": "the product 3",
+        "6": "the lamp",
+    }
+
+
+def test_first_partial_run_does_not_stand_for_the_whole_table():
+    simulation, rows = Simulation(), make_image_rows(3)
+    simulation.run(rows, only=["r0"])
+
+    assert simulation.run(rows).counts == {"stored": 3}
+
+
+def test_row_outside_a_partial_run_keeps_its_result_through_a_pilot():
+    simulation, rows = Simulation(), [row | {"prompt": "same"} for row in make_image_rows(3)]
+    simulation.run(rows[:1])
+
+    simulation.run(rows, only=["r[12]"], pilot=1)
+
+    assert len({line["task_id"] for line in simulation.read_results().values()}) == 3
+
+
+@pytest.mark.parametrize("candidates", [1, 2])
+def test_run_of_failed_rows_leaves_the_others_current(candidates, tmp_path):
+    simulation, rows = Simulation(), make_image_rows(3)
+    rows[1]["prompt"] += " [moderate]"
+    simulation.run(rows, candidates=candidates)
+    generation_ids = list(simulation.read_results())
+    (path := tmp_path / "failed.csv").write_bytes(
+        simulation.objects["failed.csv"].replace(b" [moderate]", b"")
+    )
+
+    assert simulation.run(str(path)).counts == {"stored": candidates}
+
+    assert {key: line["status"] for key, line in simulation.read_results().items()} == dict.fromkeys(
+        generation_ids, "stored"
+    )
+    assert list(simulation.read_results()) == generation_ids
+
+
+def test_skipped_row_has_not_left():
+    simulation, rows = Simulation(), [row | {"id": row["sku"]} for row in make_products(3)]
+    options = ManifestOptions(model="z-image-turbo", prompt="a {name}", keep=["sku"], skip_empty=True)
+    simulation.run(rows, manifest=options)
+
+    for _ in range(2):
+        assert simulation.run([rows[0] | {"name": ""}, rows[1]], manifest=options).counts == {"stored": 1}
+        assert set(simulation.read_results()) == {"p0", "p1"}
+    assert len(simulation.books.tasks) == 3

@@ -179,7 +179,8 @@ class ClusterDownloadExecutor(LocalDownloadExecutor):
         """Raise `TimeoutError` after `timeout` seconds, or sooner with no worker. None waits until `aclose`."""
         started_at = worker_seen_at = time.monotonic()
         while not self._is_closed:
-            with contextlib.suppress(TimeoutError):
+            # `distributed.utils.sync` raises UnboundLocalError if its timeout cancels a result that is in transit.
+            with contextlib.suppress(TimeoutError, UnboundLocalError):
                 return future.result(timeout=_POLL_INTERVAL_SECONDS)
             if timeout is not None:
                 now = time.monotonic()

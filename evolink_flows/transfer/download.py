@@ -38,6 +38,8 @@ class DownloadRequest:
     may_be_stored: bool = False
     """An earlier call may have stored files without returning them, as when its process was killed."""
     checks: CheckRequest = field(default_factory=CheckRequest)
+    replaces_corrupt_files: bool = False
+    """Those of `stored_files` that do not decode are downloaded again."""
 
 
 @dataclass(frozen=True)
@@ -151,7 +153,8 @@ def _inspect_recorded_files(
     for index, file in files.items():
         if request.store.get_size(file.path) == file.bytes:
             current, info = inspect_object(request.store, file.path, request.checks.raw_format)
-            if current.sha256 == file.sha256:
+            is_replaced = request.replaces_corrupt_files and isinstance(info.error, CorruptMediaError)
+            if current.sha256 == file.sha256 and not is_replaced:
                 # The record stays, because its duration may be an input of a generation that is paid for.
                 inspected_files[index] = InspectedFile(file, info)
     return inspected_files

@@ -11,6 +11,7 @@ from evolink_flows.sandbox.messages import Response
 from evolink_flows.transfer import download
 from tests.simulation.helpers import assert_stored_once, for_each_provider, make_rows, override_responses
 from tests.simulation.simulation import Simulation
+from tests.support.jobs import make_image_rows
 
 EDIT_MODEL = "nano-banana-2-lite-beta"
 
@@ -115,12 +116,21 @@ def test_row_whose_url_moved_is_no_copy_of_itself():
 
 
 @for_each_provider
-def test_damaged_download_is_repeated_before_another_attempt_is_bought(provider):
+@pytest.mark.parametrize("damaged_count", [1, 5])
+def test_damaged_download_is_repeated_before_another_attempt_is_bought(provider, damaged_count):
     simulation = Simulation(provider=provider)
-    damage_downloads(simulation, [1])
+    damage_downloads(simulation, [damaged_count])
 
     assert simulation.run(make_rows(simulation, 1), max_attempts=2).counts == {"stored": 1}
     assert_stored_once(simulation, 1)
+
+
+def test_only_the_damaged_file_of_a_task_is_downloaded_again():
+    simulation = Simulation()
+    damage_downloads(simulation, [1])
+
+    assert simulation.run(make_image_rows(1, "mj-v8.2")).counts == {"stored": 1}
+    assert sum(count for route, count in simulation.books.requests.items() if route.startswith("GET /m")) == 5
 
 
 @pytest.mark.parametrize("max_attempts", [1, 2])

@@ -18,6 +18,8 @@ MAX_FREE_FAILURES = 3
 MAX_TASK_SECONDS = 2 * HOUR
 """After this, a running task no longer keeps a run alive by itself."""
 _RECHECK_SECONDS = 1.0
+_REDOWNLOAD_DELAYS_SECONDS = (0.25, 0.5, 1, 2)
+"""Before another attempt is bought in place of a file that does not decode."""
 
 
 class Target(Struct, frozen=True):
@@ -55,7 +57,7 @@ class Observations:
 
     retrievals: dict[str, Retrieval] = field(default_factory=dict)
     sent_keys: set[str] = field(default_factory=set)
-    redownloaded_attempt_ids: set[str] = field(default_factory=set)
+    redownload_counts: dict[str, int] = field(default_factory=dict)
     checked_attempt_ids: set[str] = field(default_factory=set)
     skipped_models: set[str] = field(default_factory=set)
     probe_ids: set[str] = field(default_factory=set)
@@ -102,6 +104,7 @@ class DownloadAgain(Struct, frozen=True):
     """Replace a stored file that does not decode, if its URL now gives other bytes."""
 
     attempt: Attempt
+    delay_seconds: float = 0
 
 
 class RunChecks(Struct, frozen=True):
@@ -147,7 +150,7 @@ def decide_next_action(
                 waits.append(retrieval.retry_at - now)
             else:
                 polls.append(attempt)
-        elif attempt.should_download_again(now) and attempt.id not in observations.redownloaded_attempt_ids:
+        elif attempt.should_download_again(now) and attempt.id not in observations.redownload_counts:
             return DownloadAgain(attempt)
         elif attempt.id not in observations.checked_attempt_ids and (
             names := attempt.list_missing_checks(target.step)
@@ -159,7 +162,12 @@ def decide_next_action(
         return Poll(polls)
     if waits:
         return Wait(min(*waits, _RECHECK_SECONDS), is_retrieving=True)
-    return decide_submission(target, history, observations, policy, now)
+    action = decide_submission(target, history, observations, policy, now)
+    for attempt in history.list_current_attempts() if isinstance(action, Submit) else ():
+        count = observations.redownload_counts.get(attempt.id, 0)
+        if attempt.should_download_again(now) and count <= len(_REDOWNLOAD_DELAYS_SECONDS):
+            return DownloadAgain(attempt, _REDOWNLOAD_DELAYS_SECONDS[count - 1])
+    return action
 
 
 def decide_submission(

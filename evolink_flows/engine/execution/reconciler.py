@@ -99,7 +99,9 @@ class Reconciler:
                     item.on_stage(Stage.POLLED)
                     await self._retrieve_attempts(item, action.attempts, self.retriever.download_attempt)
                 case actions.DownloadAgain():
-                    item.observations.redownloaded_attempt_ids.add(action.attempt.id)
+                    counts = item.observations.redownload_counts
+                    counts[action.attempt.id] = counts.get(action.attempt.id, 0) + 1
+                    await asyncio.sleep(action.delay_seconds)
                     await self.retriever.download_again(action.attempt)
                 case actions.RunChecks():
                     item.observations.checked_attempt_ids.add(action.attempt.id)

@@ -89,7 +89,7 @@ class Retriever:
             return
         # The object at a lost path may be corrupt, and adopting it would record its hash as the right one.
         may_be_stored = retrieval.may_be_stored and not attempt.lost_paths
-        result = await self._download_files(attempt, retrieval.urls, attempt.present_files, may_be_stored)
+        result = await self._download_files(attempt, retrieval.urls, may_be_stored=may_be_stored)
         attempt = self.ledger.get_attempt(attempt.id)
         retrieval.may_be_stored = result.error is not None and result.error.code in _STORAGE_ERROR_CODES
         if attempt.phase == "running":
@@ -101,29 +101,35 @@ class Retriever:
             self._record_stored(attempt, result)
 
     async def download_again(self, attempt: Attempt) -> None:
-        """The stored files remain the result unless every URL can be downloaded."""
+        """Replace the files that do not decode. The record changes only if each of them can be downloaded."""
         if attempt.vendor != self.provider.capabilities.vendor:
             return
         status = await self.poller.poll_task(attempt, immediately=True)
         if isinstance(status, TaskStatus) and len(status.urls) >= len(attempt.files):
-            result = await self._download_files(attempt, status.urls, (), False)
+            result = await self._download_files(attempt, status.urls, replaces_corrupt_files=True)
             stored_hashes = {file.sha256 for file in attempt.files}
             if result.error is None and {file.sha256 for file in result.files} != stored_hashes:
                 self._record_stored(self.ledger.get_attempt(attempt.id), result)
 
     async def _download_files(
-        self, attempt: Attempt, urls: Sequence[str], stored_files: Sequence[StoredFile], may_be_stored: bool
+        self,
+        attempt: Attempt,
+        urls: Sequence[str],
+        *,
+        may_be_stored: bool = False,
+        replaces_corrupt_files: bool = False,
     ) -> DownloadResult:
         request = DownloadRequest(
             self.ledger.store,
             build_media_stem(attempt.item.row.id, attempt.id),
             urls,
-            stored_files,
+            attempt.present_files,
             self._allow_loopback,
             may_be_stored,
             build_check_request(
                 get_vendor(attempt.vendor), attempt.item.row, attempt.item.kind, attempt.item.skip_checks
             ),
+            replaces_corrupt_files,
         )
         async with self._semaphore.acquire(priority=attempt.created_at):
             return await self.downloads.download_files(request)

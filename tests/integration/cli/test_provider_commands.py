@@ -28,7 +28,7 @@ def test_models_lists_kinds_prices_and_options_without_a_key(cli, service, monke
 
 
 def test_models_queries_mcp_for_recommendations_docs_and_schemas(cli, service):
-    assert "suno-v6: " in cli("models", "--recommend", "audio").out
+    assert "suno-v6: " in cli("models", "suno", "--recommend", "audio").out
     assert "  size: " in cli("models", "size", "--docs").out
     assert re.search(
         "quality +string +480p, 720p, 1080p", cli("models", "wan3.0-text-to-video", "--schema").out

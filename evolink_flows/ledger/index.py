@@ -81,22 +81,21 @@ class AttemptIndex:
             if cached is not None:
                 self._cached_records[row_key] = (*cached, record)
 
-    def append_lines(self, data: bytes) -> None:
-        """Append the records of an index file."""
-        lines = data.split(b"\n")
+    def append_lines(self, lines: Sequence[bytes]) -> None:
+        """Append records of an index file. Each ends with a newline."""
         with self._cache_lock:
             self._cached_records.clear()
-            self._database.execute_many(_INSERT, (_build_columns(_decode_keys(line), line) for line in lines))
+            self._database.execute_many(
+                _INSERT, (_build_columns(_decode_keys(line), line[:-1]) for line in lines)
+            )
         self.record_count += len(lines)
         statement = "SELECT 1 FROM records WHERE request_hash IS NOT NULL LIMIT 1"
         self.has_request_hashes = bool(self._database.execute(statement))
 
-    def read_lines(self, start: int, stop: int) -> bytes:
-        """Return records `start` to `stop` as the content of an index file."""
-        rows = self._database.execute(
-            "SELECT record FROM records WHERE rowid > ? AND rowid <= ?", start, stop
-        )
-        return b"\n".join(record for (record,) in rows)
+    def iter_lines(self, start: int, stop: int) -> Iterator[bytes]:
+        """Yield records `start` to `stop` as the lines of an index file."""
+        statement = "SELECT record FROM records WHERE rowid > ? AND rowid <= ? ORDER BY rowid"
+        return (record + b"\n" for (record,) in self._database.iter_rows(statement, start, stop))
 
     def list_records(self, row_key: str) -> Sequence[Attempt | RedoCount]:
         """Return every record of a row key, oldest first."""

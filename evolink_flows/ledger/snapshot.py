@@ -1,6 +1,11 @@
 """The snapshot and its index files: a cache of the journal up to some segment."""
 
 import asyncio
+import hashlib
+import io
+import itertools
+from collections.abc import Iterable
+from compression import zstd
 
 import msgspec
 
@@ -10,9 +15,11 @@ from evolink_flows.ledger.index import AttemptIndex
 from evolink_flows.ledger.segments import read_files
 from evolink_flows.storage import Store
 
-SNAPSHOT_VERSION = 2
+SNAPSHOT_VERSION = 3
 """A snapshot of another version is ignored, and rebuilt from the journal."""
-RECORDS_PER_FILE = 1000
+RECORDS_PER_FILE = 10_000
+_RECORDS_PER_BATCH = 1000
+_MAX_CONCURRENT_READS = 4
 
 
 class Snapshot(msgspec.Struct, frozen=True):
@@ -24,7 +31,7 @@ class Snapshot(msgspec.Struct, frozen=True):
     """A `LedgerState`."""
     record_count: int
     index_files: tuple[str, ...] = ()
-    """The digests of the index files. All but the last hold `RECORDS_PER_FILE` records."""
+    """For each index file, the digest of the records that this snapshot has in it."""
     segment_digest: str = ""
     """The digest of segment `segment_number`, which ties the snapshot to one journal."""
 
@@ -39,13 +46,15 @@ def read_snapshot(store: Store) -> Snapshot | None:
 
 async def load_index(store: Store, snapshot: Snapshot, retry: RetryPolicy) -> AttemptIndex:
     """Raise `CorruptFileError` unless every record is there, because a missing one would be bought again."""
-    index, digests = AttemptIndex(), iter(snapshot.index_files)
-
-    def append_file(compressed: bytes, digest: str) -> None:
-        index.append_lines(codec.decompress_chunk(compressed, digest, f"{store.location}/{_get_key(digest)}"))
-
-    async for compressed in read_files(store, map(_get_key, snapshot.index_files), retry):
-        await asyncio.to_thread(append_file, compressed, next(digests))
+    index = AttemptIndex()
+    for numbers in itertools.batched(range(len(snapshot.index_files)), _MAX_CONCURRENT_READS, strict=False):
+        files = [compressed async for compressed in read_files(store, map(_get_key, numbers), retry)]
+        for number, compressed in zip(numbers, files, strict=True):
+            location = f"{store.location}/{_get_key(number)}"
+            record_count = min(RECORDS_PER_FILE, snapshot.record_count - index.record_count)
+            digest = await asyncio.to_thread(_append_file, index, compressed, record_count, location)
+            if digest != snapshot.index_files[number]:
+                raise codec.build_damaged_error(location, "its checksum differs")
     if index.record_count != snapshot.record_count:
         raise codec.CorruptFileError(f"The index of {store.location} does not match its snapshot.")
     if index.record_count:
@@ -56,16 +65,17 @@ async def load_index(store: Store, snapshot: Snapshot, retry: RetryPolicy) -> At
 def save_snapshot(
     store: Store, snapshot: Snapshot, previous: Snapshot | None, index: AttemptIndex
 ) -> Snapshot:
-    """Write the index files that `previous` lacks, then the snapshot, and return it. Blocks."""
+    """Write the index files that have grown since `previous`, then the snapshot, and return it. Blocks.
+
+    The last file is overwritten. If a writer that lost its lease shortens one, the digest reveals that.
+    """
     if previous and previous.record_count == snapshot.record_count:
         digests = list(previous.index_files)
     else:
         digests = list(previous.index_files[: previous.record_count // RECORDS_PER_FILE]) if previous else []
         for start in range(len(digests) * RECORDS_PER_FILE, snapshot.record_count, RECORDS_PER_FILE):
-            lines = index.read_lines(start, min(start + RECORDS_PER_FILE, snapshot.record_count))
-            digest, compressed = codec.compress_chunk(lines)
-            store.write(_get_key(digest), compressed)
-            digests.append(digest)
+            stop = min(start + RECORDS_PER_FILE, snapshot.record_count)
+            digests.append(_write_file(store, _get_key(len(digests)), index.iter_lines(start, stop)))
     segment_digest = _read_segment_digest(store, snapshot.segment_number)
     snapshot = msgspec.structs.replace(snapshot, index_files=tuple(digests), segment_digest=segment_digest)
     store.write(codec.SNAPSHOT_KEY, codec.encode_file(snapshot))
@@ -78,5 +88,30 @@ def _read_segment_digest(store: Store, number: int) -> str:
     )
 
 
-def _get_key(digest: str) -> str:
-    return codec.build_chunk_key(codec.INDEX_PREFIX, digest)
+def _write_file(store: Store, key: str, lines: Iterable[bytes]) -> str:
+    """Return the digest of `lines`."""
+    digest, buffer = hashlib.sha256(), io.BytesIO()
+    with zstd.ZstdFile(buffer, "w", level=1) as file:
+        for batch in itertools.batched(lines, _RECORDS_PER_BATCH, strict=False):
+            digest.update(data := b"".join(batch))
+            file.write(data)
+    store.write(key, buffer.getvalue())
+    return digest.hexdigest()[:32]
+
+
+def _append_file(index: AttemptIndex, compressed: bytes, record_count: int, location: str) -> str:
+    """Append the first `record_count` records, and return their digest. A later snapshot may have added more."""
+    digest = hashlib.sha256()
+    try:
+        with io.BufferedReader(zstd.ZstdFile(io.BytesIO(compressed))) as file:
+            lines = itertools.islice(file, max(0, record_count))
+            for batch in itertools.batched(lines, _RECORDS_PER_BATCH, strict=False):
+                digest.update(b"".join(batch))
+                index.append_lines(batch)
+    except (zstd.ZstdError, EOFError, UnicodeError, msgspec.DecodeError) as error:
+        raise codec.build_damaged_error(location, error) from error
+    return digest.hexdigest()[:32]
+
+
+def _get_key(file_index: int) -> str:
+    return f"{codec.INDEX_PREFIX}{file_index + 1:010}.zst"

@@ -6,6 +6,7 @@ import pytest
 from evolink_flows.core.errors import LedgerError
 from evolink_flows.engine.operations.verify_ledger import verify_ledger
 from evolink_flows.ledger import codec
+from evolink_flows.ledger.reader import LedgerReader
 from tests.simulation.helpers import (
     assert_stored_once,
     for_each_provider,
@@ -173,6 +174,42 @@ def test_verify_ledger_rebuilds_caches(prefix):
     assert len(list(simulation.read_ledger().iter_attempts())) == 5
     assert simulation.store_requests - request_count < 12
     assert_snapshot_equals_journal(simulation)
+
+
+def test_nightly_runs_add_no_index_file_until_one_is_full(monkeypatch):
+    monkeypatch.setattr("evolink_flows.ledger.snapshot.RECORDS_PER_FILE", 10)
+    simulation = Simulation()
+    steps = record_steps(simulation)
+    for night in range(1, 13):
+        assert simulation.run(make_image_rows(2 * night)).ok
+    assert len(list_keys(simulation, codec.INDEX_PREFIX)) == 3
+    assert sum(step.startswith(f"after put {codec.INDEX_PREFIX}") for step in steps) == 12
+    assert not [step for step in steps if "delete" in step]
+    assert_snapshot_equals_journal(simulation)
+
+
+def test_reader_of_an_earlier_snapshot_uses_the_overwritten_index_file():
+    simulation = Simulation()
+    simulation.run(make_image_rows(2))
+    process = SimulatedEventLoop(simulation.scheduler)
+    reader = simulation.finish(process.start(LedgerReader.open(MemoryStore(simulation))))
+    simulation.run(make_image_rows(5))
+    simulation.finish(SimulatedEventLoop(simulation.scheduler).start(reader.load_index()))
+    assert len(list(reader.iter_attempts())) == 2
+    simulation.finish(SimulatedEventLoop(simulation.scheduler).start(reader.refresh()))
+    assert list(reader.iter_attempts()) == list(simulation.read_ledger(use_snapshot=False).iter_attempts())
+
+
+def test_index_file_shortened_by_a_frozen_writer_causes_no_purchase_and_is_rebuilt():
+    simulation = Simulation()
+    simulation.run(make_image_rows(2))
+    (key,) = list_keys(simulation, codec.INDEX_PREFIX)
+    stale_content = simulation.objects[key]
+    simulation.run(make_image_rows(5))
+    current_content, simulation.objects[key] = simulation.objects[key], stale_content
+    assert simulation.run(make_image_rows(5)).counts == {"stored": 5}
+    assert simulation.objects[key] == current_content
+    assert_stored_once(simulation, 5)
 
 
 def test_unchanged_rerun_and_idle_commands_touch_no_rows():

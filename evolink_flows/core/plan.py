@@ -166,6 +166,25 @@ class InputChange(Struct, frozen=True):
     after: Any
 
 
+class StepDiff(Struct):
+    """The paid generations of one step that a plan keeps, and those that it buys a replacement for."""
+
+    kept_count: int = 0
+    kept_cost: int = 0
+    replaced_count: int = 0
+    replaced_cost: int = 0
+    """What was paid for the results that are replaced."""
+
+
+class QueryChange(Struct):
+    """The pending generations that differ from a paid one only in the query of a URL."""
+
+    example_id: str
+    parameters: list[str]
+    """The names, without values, of those that differ in the example."""
+    generation_count: int = 0
+
+
 class PlanDiff(Struct):
     """How the table compares with the ledger, apart from what is pending."""
 
@@ -186,6 +205,8 @@ class PlanDiff(Struct):
     reused_example: tuple[str, str] | None = None
     """The id of a generation, and of the row whose stored result it takes."""
     example_change: InputChange | None = None
+    query_change: QueryChange | None = None
+    steps: dict[str, StepDiff] = {}
 
 
 class AccountLimits(Struct, frozen=True):
@@ -231,6 +252,8 @@ class Plan(Struct, kw_only=True):
     account_limits: AccountLimits = AccountLimits()
     max_cost: int | None = None
     """The option `max_cost`, less what this run has spent under earlier approvals."""
+    inherited_limit: int | None = None
+    """What is left of a limit that the approver gave for an earlier quote of this run."""
     expected_seconds: float | None = None
     after_pilot: RemainingRows | None = None
     pilot_results: list[Result] = []
@@ -268,7 +291,8 @@ class Plan(Struct, kw_only=True):
     @property
     def limit(self) -> int:
         """What an approval allows unless it gives a limit."""
-        return self.quote.max_amount if self.max_cost is None else self.max_cost
+        limits = [limit for limit in (self.max_cost, self.inherited_limit) if limit is not None]
+        return min(limits, default=self.quote.max_amount)
 
     def __repr__(self) -> str:
         return f"Plan({self.id}, {self.pending_count} pending generations in {self.row_count} rows)"

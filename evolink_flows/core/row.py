@@ -95,8 +95,11 @@ class Row(Struct, omit_defaults=True):
     @property
     def canonical_input(self) -> dict[str, Any]:
         """The input as it is hashed: files count by content, URLs have no signature, and 5.0 is 5."""
+        return self.canonicalize_input(strip_url_signatures)
+
+    def canonicalize_input(self, normalize_text: Callable[[str], str]) -> dict[str, Any]:
         return {
-            name: _canonicalize_value(value)
+            name: _canonicalize_value(value, normalize_text)
             for name, value in self.replace_references(lambda file: {"sha256": file.sha256}).items()
         }
 
@@ -104,17 +107,19 @@ class Row(Struct, omit_defaults=True):
 _encode_canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
-def compute_row_hash(vendor: str, row: Row) -> str:
+def compute_row_hash(
+    vendor: str, row: Row, normalize_text: Callable[[str], str] = strip_url_signatures
+) -> str:
     """Return the row's identity. Any change to this hash would buy every stored row again."""
-    canonical_json = _encode_canonical_json([vendor, row.model, row.canonical_input])
+    canonical_json = _encode_canonical_json([vendor, row.model, row.canonicalize_input(normalize_text)])
     return hashlib.sha256(canonical_json.encode()).hexdigest()[:32]
 
 
-def _canonicalize_value(value: Any) -> Any:
+def _canonicalize_value(value: Any, normalize_text: Callable[[str], str]) -> Any:
     if isinstance(value, str):
-        return strip_url_signatures(value)
+        return normalize_text(value)
     if isinstance(value, dict):
-        return {key: _canonicalize_value(item) for key, item in value.items()}
+        return {key: _canonicalize_value(item, normalize_text) for key, item in value.items()}
     if isinstance(value, list):
-        return [_canonicalize_value(item) for item in value]
+        return [_canonicalize_value(item, normalize_text) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value

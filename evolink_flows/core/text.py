@@ -1,9 +1,12 @@
 """Sanitize untrusted text, and remove secrets from text that is shown."""
 
 import re
+from collections.abc import Callable
 
 # Matched apart from its address, whose path may contain a space or an apostrophe.
 _QUERY_STRING = re.compile(r"\?[^\s\"<>]*[^\s\"'<>]")
+_ADDRESS_AND_QUERY = re.compile(r"(?<![^\s\"<>])([^\s\"<>?]*+)(\?[^\s\"<>]+)")
+_SHOWN_PARAMETER = re.compile(r"([\w.-]{1,32})=[^=]")
 _QUERY = re.compile(r"(https?://[^\s?#\"']+)\?[^\s\"']*")
 _USERINFO = re.compile(r"(https?://)[^\s/@\"']+@", re.IGNORECASE)
 _TOKEN = re.compile(r"\b(?:sk-|evup_|eyJ)[\w.-]{12,}")
@@ -32,31 +35,60 @@ _SIGNING_SCHEMES = tuple(
     )
 )  # fmt: skip
 """For each scheme: the parameters that identify it, and all of its parameters. Row identity depends on this
-table, so a change needs a ledger migration."""
+table as 0.2.0 had it, so new schemes go in `_TOKEN_SCHEMES`."""
+
+_TOKEN_SCHEMES = tuple(
+    (re.compile(address), re.compile(parameter, re.IGNORECASE), frozenset(others.split()))
+    for address, parameter, others in (
+        # Supabase. Under /render/image/sign/ the token also has the transformation, so it stays.
+        (r"/object/sign/", r"token=[\w.-]+", ""),
+        (r"", r"ik-s=\w+", "ik-t"),  # ImageKit
+        (r"\.imgix\.net/", r"s=[0-9a-f]{32}", "expires"),
+        (r"", r"__cld_token__=[\w.~=%*/!-]+", ""),  # Cloudinary
+        (r"//firebasestorage\.googleapis\.com/", r"token=[\w-]+", ""),
+        (r"\.backblazeb2\.com/", r"authorization=[\w=%+/-]+", ""),
+        (r"", r"token=\d{10,11}_[0-9a-f]{40,64}", ""),  # Fastly
+    )
+)
+"""For each scheme: a pattern for the address, one for the signature parameter, and its other parameters.
+After a change, raise `ledger.snapshot.SNAPSHOT_VERSION`, so that stored requests are hashed again."""
 
 
 def strip_url_signature(url: str) -> str:
     """Remove the signature and expiry parameters of known object stores and CDNs, and keep all others."""
-    address, parameters, fragment = _split_query(url)
-    names = {name for name, _ in parameters}
-    removed = {name for required, known in _SIGNING_SCHEMES if required <= names for name in known}
-    if not removed:
-        return url
-    return _join_query(address, [text for name, text in parameters if name not in removed], fragment)
+    return _strip_signature(url, url.partition("?")[0])
 
 
 def strip_url_signatures(text: str) -> str:
-    """Apply `strip_url_signature` to each URL in `text`. Row identity depends on this, so it is frozen."""
-    return (
-        re.sub(r"\?[^\s\"<>]+", lambda match: strip_url_signature(match[0]), text) if "://" in text else text
+    """Apply `strip_url_signature` to each URL in `text`. Row identity depends on this."""
+    return _replace_queries(text, _strip_signature)
+
+
+def strip_format_2_signatures(text: str) -> str:
+    """Like `strip_url_signatures`, with only the schemes that 0.2.0 recognised."""
+    return _replace_queries(text, lambda query, _: _strip_signature(query, None))
+
+
+def strip_url_queries(text: str) -> str:
+    return _replace_queries(text, lambda query, address: "" if "://" in address else query)
+
+
+def list_changed_parameters(before: str, after: str) -> list[str]:
+    """Return the names of the query parameters that differ. One without a value may be a secret, and is omitted."""
+    old, new = (
+        {text for _, query in _ADDRESS_AND_QUERY.findall(value) for _, text in _split_query(query)[1]}
+        for value in (before, after)
     )
+    return sorted({match[1] for text in old ^ new if (match := _SHOWN_PARAMETER.match(text))})
 
 
 def strip_url_credentials(text: str) -> str:
     """Remove signatures, passwords and credential-like parameters from each URL in `text`."""
     if "://" not in text:
         return text
-    return _QUERY_STRING.sub(lambda match: _strip_credential_parameters(match[0]), _USERINFO.sub(r"\1", text))
+    text = _USERINFO.sub(r"\1", text)
+    text = _QUERY_STRING.sub(lambda match: _strip_credential_parameters(match[0]), text)
+    return strip_url_signatures(text)
 
 
 def redact_secrets(message: str) -> str:
@@ -72,6 +104,28 @@ def sanitize_line(text: str, max_length: int = 10_000) -> str:
 
 def format_count(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _replace_queries(text: str, replace_query: Callable[[str, str], str]) -> str:
+    """`replace_query` takes a query with its question mark, and the address before it."""
+    if "://" not in text:
+        return text
+    return _ADDRESS_AND_QUERY.sub(lambda match: match[1] + replace_query(match[2], match[1]), text)
+
+
+def _strip_signature(url: str, address: str | None) -> str:
+    """`url` may be only the query. Without `address`, `_TOKEN_SCHEMES` do not apply."""
+    prefix, parameters, fragment = _split_query(url)
+    names = {name for name, _ in parameters}
+    removed = {name for required, known in _SIGNING_SCHEMES if required <= names for name in known}
+    for address_pattern, parameter_pattern, other_names in _TOKEN_SCHEMES:
+        if address is not None and address_pattern.search(address):
+            for name, text in parameters:
+                if parameter_pattern.fullmatch(text):
+                    removed |= {name, *other_names}
+    if not removed:
+        return url
+    return _join_query(prefix, [text for name, text in parameters if name not in removed], fragment)
 
 
 def _strip_credential_parameters(url: str) -> str:

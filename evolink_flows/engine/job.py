@@ -100,6 +100,7 @@ class Job:
         """Quote the rows that a pilot left, together with the pilot's results."""
         await self.session.acquire_lease()  # A wait for a selection may have released it.
         plan = await self._recreate_plan(pilot, None)
+        plan.inherited_limit = approval_rules.compute_limit_after_pilot(pilot, plan, self._ledger.state)
         plan.pilot_results = await asyncio.to_thread(list_pilot_results, self._ledger, pilot, self._clock)
         return await self._offer_plan(plan)
 
@@ -113,6 +114,9 @@ class Job:
             self._requires_manual_approval |= not approval.is_automatic
             successor = await self._recreate_plan(plan, self.options.pilot if plan.after_pilot else None)
             successor.pilot_results, successor.requote_reason = plan.pilot_results, reason
+            successor.inherited_limit = approval_rules.compute_inherited_limit(
+                plan, approval, self._ledger.state
+            )
             plan = await self._offer_plan(successor)
         if plan.id not in self._ledger.state.approvals:
             new_events: list[events.Event] = [events.QuoteApproved(approval)] if plan.pending_count else []
@@ -303,9 +307,11 @@ class Job:
 
         self._fresh_plan_id = None
         await self._release_lease()
-        decision = await self._environment.approver.request_approval(
-            plan, plan.requote_reason or reason or ""
-        )
+        reason = plan.requote_reason or reason or ""
+        if plan.inherited_limit is not None:
+            limit = plan.currency.format_amount(plan.limit)
+            reason = f"{reason} Your earlier limit still applies: {limit}.".lstrip()
+        decision = await self._environment.approver.request_approval(plan, reason)
         is_expired = self._clock() > plan.expires_at
         await self.session.acquire_lease()
         return ApprovalDecision(note=approval_rules.EXPIRED_NOTE) if is_expired else decision

@@ -15,7 +15,7 @@ from evolink_flows.ledger.index import AttemptIndex
 from evolink_flows.ledger.segments import read_files
 from evolink_flows.storage import Store
 
-SNAPSHOT_VERSION = 3
+SNAPSHOT_VERSION = 4
 """A snapshot of another version is ignored, and rebuilt from the journal."""
 RECORDS_PER_FILE = 10_000
 _RECORDS_PER_BATCH = 1000

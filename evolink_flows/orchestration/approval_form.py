@@ -10,6 +10,7 @@ from evolink_flows.core.errors import InputError
 from evolink_flows.core.money import Currency
 from evolink_flows.core.plan import ApprovalDecision, Plan
 from evolink_flows.core.text import sanitize_line
+from evolink_flows.engine.planning.approval_rules import describe_query_change
 from evolink_flows.report.document import Document, Line, Table, UntrustedText
 from evolink_flows.report.quote import render_quote
 
@@ -65,6 +66,8 @@ def build_decision(form: ApprovalForm, currency: Currency) -> ApprovalDecision:
 def _render_description(plan: Plan, reason: str) -> str:
     """Return the brief quote as Markdown, with the sections that fit in `MAX_DESCRIPTION_LINES`, in order."""
     quote = render_quote(plan, is_brief=True)
+    if not reason and plan.diff.query_change:
+        reason = describe_query_change(plan.diff.query_change)
     limit = f"An approval allows up to {plan.currency.format_amount(plan.limit)}." if plan.limit else ""
     sections: list[list[Line]] = [
         [[UntrustedText(reason, 3 * _LINE_WIDTH - 10)]] if reason else [],

@@ -278,14 +278,7 @@ def test_rows_that_return_to_the_table_are_free(restore):
     assert (summary.counts, scenario.list_bought()) == ({"stored": 6}, [])
 
 
-UNRECOGNIZED_SIGNATURE = pytest.mark.xfail(
-    strict=True, reason="This signature is still part of the identity."
-)
-
-
-@pytest.mark.parametrize(
-    "row_id", ["s3", *(pytest.param(name, marks=UNRECOGNIZED_SIGNATURE) for name in ("supabase", "imagekit"))]
-)
+@pytest.mark.parametrize("row_id", ["s3", "supabase", "imagekit"])
 def test_newly_signed_reference_url_is_not_bought_again(restore, row_id):
     scenario = restore("evolink/references")
     pairs = zip(scenario.expected["rows"], scenario.expected["next_night_rows"], strict=True)

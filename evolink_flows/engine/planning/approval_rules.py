@@ -2,12 +2,13 @@
 
 from evolink_flows.core.clock import format_timestamp
 from evolink_flows.core.errors import EvolinkFlowsError
-from evolink_flows.core.plan import Approval, ApprovalDecision, Plan
+from evolink_flows.core.plan import Approval, ApprovalDecision, Plan, QueryChange
+from evolink_flows.core.text import format_count, sanitize_line
 from evolink_flows.engine.options import Limits
 from evolink_flows.ledger.state import LedgerState
 
 MAX_REPLACED_SHARE = 0.25
-"""A plan that replaces more than this share of the paid generations is never approved automatically."""
+"""Of a step's paid generations, or of the cost of all. A plan that replaces more needs manual approval."""
 
 EXPIRED_NOTE = "it expired before a decision. Start a new run for a new quote"
 
@@ -25,7 +26,7 @@ def validate_affordable(plan: Plan) -> None:
     if exceeds_max_cost(plan):
         raise NotApprovedError(
             f"The quote needs {format_amount(plan.quote.budgeted)}, which is above the "
-            f"{format_amount(plan.limit)} that `max_cost` allows. Raise it, or list fewer rows."
+            f"{format_amount(plan.max_cost or 0)} that `max_cost` allows. Raise it, or list fewer rows."
         )
     for remaining, subject, fix in (
         (limits.balance, "The balance is", "Top up"),
@@ -41,18 +42,51 @@ def validate_affordable(plan: Plan) -> None:
 
 def get_manual_approval_reason(plan: Plan) -> str | None:
     """Return why the plan must not be approved automatically, whatever it costs."""
-    reason_counts = plan.quote.reason_counts
-    # A row whose id changed together with its prompt shows as one new row and one dropped row.
-    replaced_count = min(reason_counts.get("new", 0), plan.diff.dropped_count)
-    replaced_count += reason_counts.get("changed", 0) + reason_counts.get("upstream", 0)
-    paid_count = replaced_count + plan.diff.paid_count
     if plan.pilot_results:
         return "The results of a pilot always need manual approval."
     if plan.quote.search_count:
         return "Some rows search the web, which has no fixed price."
-    if replaced_count > MAX_REPLACED_SHARE * paid_count:
-        return f"It replaces {replaced_count:,} of {paid_count:,} rows that are already paid for."
+    if plan.diff.query_change:
+        return describe_query_change(plan.diff.query_change)
+    steps = plan.diff.steps
+    for name, step in steps.items():
+        paid_count = step.replaced_count + step.kept_count
+        if step.replaced_count > MAX_REPLACED_SHARE * paid_count:
+            subject = f"results of the step {name!r}" if len(plan.spec.generations) > 1 else "rows"
+            return (
+                f"It replaces {step.replaced_count:,} of {paid_count:,} {subject} that are already paid for."
+            )
+    replaced_cost = sum(step.replaced_cost for step in steps.values())
+    paid_cost = replaced_cost + sum(step.kept_cost for step in steps.values())
+    if replaced_cost > MAX_REPLACED_SHARE * paid_cost:
+        replaced, paid = map(plan.currency.format_amount, (replaced_cost, paid_cost))
+        return f"It replaces results that cost {replaced} of the {paid} already paid."
     return None
+
+
+def describe_query_change(change: QueryChange) -> str:
+    names = f" ({', '.join(change.parameters)})" if change.parameters else ""
+    return (
+        f"Only the query of a URL has changed in {format_count(change.generation_count, 'paid result')}, such as "
+        f"{sanitize_line(change.example_id, 40)!r}{names}. If that is a new signature, the same input is bought again."
+    )
+
+
+def compute_inherited_limit(plan: Plan, approval: Approval, state: LedgerState) -> int | None:
+    """Return what is left of the limit that the approver gave for `plan`, or None if none was given."""
+    if not approval.is_limit_explicit or approval.limit == plan.max_cost:
+        return None
+    usage = state.usage.get(plan.id)
+    return max(0, approval.limit - (usage.cost if usage else 0))
+
+
+def compute_limit_after_pilot(pilot: Plan, rest: Plan, state: LedgerState) -> int | None:
+    """A limit above all that the pilot can cost was meant for the run. A lower one was for the pilot alone."""
+    approval = state.approvals.get(pilot.id)
+    if approval is None or pilot.quote.unpriced_count or approval.limit <= pilot.quote.max_amount:
+        return None
+    limit = compute_inherited_limit(pilot, approval, state)
+    return limit if limit is not None and limit < rest.limit else None
 
 
 def find_exceeded_limit(plan: Plan, limits: Limits, state: LedgerState, now: float) -> str | None:
@@ -87,7 +121,7 @@ def build_approval(decision: ApprovalDecision, plan: Plan, run: str, now: float)
         limit=limit,
         currency=plan.currency,
         is_limit_explicit=not decision.is_automatic
-        and (decision.limit is not None or plan.max_cost is not None),
+        and any(given is not None for given in (decision.limit, plan.max_cost, plan.inherited_limit)),
         is_automatic=decision.is_automatic,
         approver=decision.approver,
         note=decision.note,

@@ -65,7 +65,11 @@ class Planner:
         keys = await asyncio.to_thread(
             RowKeyTable, ledger, previous, self._iter_root_generations(spec, iter_rows())
         )
-        issues, quote, diff = IssueCollector(), QuoteBuilder(), DiffBuilder(ledger, keys, self.clock())
+        issues, quote, diff = (
+            IssueCollector(),
+            QuoteBuilder(),
+            DiffBuilder(ledger, keys, plan, previous, self.clock()),
+        )
         pricer = Pricer(self.provider, self.options, ledger.retry)
         quoter = ChunkQuoter(
             spec,
@@ -102,15 +106,13 @@ class Planner:
         if issues:
             raise issues.build_error(job_input.name)
 
-        plan.notes += diff.describe_refusals()
+        plan.notes = list(dict.fromkeys([*plan.notes, *diff.list_notes()]))
         if not plan.row_count:
             raise InputError(
                 f"No row of {job_input.name} has an id that matches `only`: {', '.join(job_input.only)}."
             )
         if previous and not plan.is_partial and not plan.has_same_rows(previous):
-            await asyncio.to_thread(
-                diff.count_dropped_rows, ledger.plans.iter_rows(previous), job_input.skipped_ids
-            )
+            await asyncio.to_thread(diff.count_dropped_rows, previous, job_input.skipped_ids)
         plan.quote, plan.diff, plan.price_source = quote.build_quote(), diff.diff, pricer.describe_source()
         if pilot is not None:
             await asyncio.to_thread(restrict_to_pilot, plan, ledger.plans, pilot)

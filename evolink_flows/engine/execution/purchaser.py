@@ -1,5 +1,6 @@
 """Prepare a generation for the work queue: its current price, and handles for its reference files."""
 
+import asyncio
 import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -11,9 +12,11 @@ from evolink_flows.core.clock import HOUR, Clock
 from evolink_flows.core.errors import CannotSubmitError
 from evolink_flows.core.plan import Offer
 from evolink_flows.core.price import Price, apply_assumed_inputs
+from evolink_flows.core.result import StoredFile
 from evolink_flows.core.row import Row
 from evolink_flows.engine.execution.actions import Submit, Target
 from evolink_flows.engine.execution.poller import Poller
+from evolink_flows.engine.execution.result_urls import encrypt_url
 from evolink_flows.engine.execution.submitter import PendingSubmission
 from evolink_flows.engine.execution.uploader import QuotaFullError, Uploader
 from evolink_flows.engine.execution.work_queue import Priority, WorkQueue
@@ -22,6 +25,7 @@ from evolink_flows.ledger import events
 from evolink_flows.ledger.attempts import Attempt
 from evolink_flows.providers import get_vendor
 from evolink_flows.providers.protocol import ProviderCapabilities, TaskStatus
+from evolink_flows.storage import Store
 
 _MIN_URL_LIFETIME_SECONDS = 3 * HOUR
 
@@ -46,6 +50,7 @@ class Purchaser:
     pricer: Pricer
     poller: Poller
     capabilities: ProviderCapabilities
+    store: Store
     clock: Clock
 
     async def purchase_generation(
@@ -70,13 +75,17 @@ class Purchaser:
             action = replace(action, offer=await self._price_again(row, action.offer))
         async with contextlib.AsyncExitStack() as stack:
             handles: dict[str, str] = {}
+            encrypted_urls: dict[str, str] = {}
             if files := row.files:
                 try:
                     handles = await stack.enter_async_context(
                         self.uploader.lease_handles(files, purchase.priority)
                     )
                 except QuotaFullError:
-                    if not (handles := await self._get_result_urls(purchase.parent_attempts)):
+                    for file, url in await self._list_result_urls(purchase.parent_attempts):
+                        handles[file.sha256] = url
+                        encrypted_urls[url] = await asyncio.to_thread(encrypt_url, url, self.store, file.path)
+                    if not handles:
                         raise
                     others = [file for file in files if file.sha256 not in handles]
                     handles |= await stack.enter_async_context(
@@ -96,6 +105,7 @@ class Purchaser:
                 build_check_request(get_vendor(self.capabilities.vendor), row).has_expectations,
                 lambda: is_still_due() and not purchase.find_refusal(row.model),
                 has_parents=bool(purchase.parent_attempts),
+                encrypted_urls=encrypted_urls,
             )
             return await self.queue.submit(submission, purchase.priority)
 
@@ -111,13 +121,13 @@ class Purchaser:
             )
         return replace(approved, price=price)
 
-    async def _get_result_urls(self, parents: Sequence[Attempt]) -> dict[str, str]:
-        """Return the parents' own result URLs by SHA-256, for when their files cannot be uploaded."""
-        urls: dict[str, str] = {}
+    async def _list_result_urls(self, parents: Sequence[Attempt]) -> list[tuple[StoredFile, str]]:
+        """Return the parents' files with their own result URLs, for when the files cannot be uploaded."""
+        urls: list[tuple[StoredFile, str]] = []
         max_age = self.capabilities.result_url_ttl_seconds - _MIN_URL_LIFETIME_SECONDS
         for parent in parents:
             if self.capabilities.accepts_urls and self.clock() - parent.created_at < max_age:
                 status = await self.poller.poll_task(parent, immediately=True)
                 if isinstance(status, TaskStatus) and len(status.urls) == len(parent.files):
-                    urls |= {file.sha256: url for file, url in zip(parent.files, status.urls, strict=True)}
+                    urls += zip(parent.files, status.urls, strict=True)
         return urls

@@ -1,11 +1,14 @@
 """Send one journalled submission until its outcome is known. No other module makes a paid call."""
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from evolink_flows.core.clock import HOUR, Clock
+from evolink_flows.core.errors import CannotSubmitError
 from evolink_flows.core.result import Failure
 from evolink_flows.engine.execution.rate_limiter import RateLimiter
+from evolink_flows.engine.execution.result_urls import decrypt_urls
 from evolink_flows.engine.execution.run_state import StopSignal
 from evolink_flows.engine.outcome import StopReason
 from evolink_flows.ledger import events
@@ -91,12 +94,16 @@ class Sender:
         )
 
     async def send_submission(
-        self, intent: events.SubmissionPrepared, *, is_recovered: bool
+        self, intent: events.SubmissionPrepared, request: str | None = None, *, is_recovered: bool
     ) -> Failure | None:
-        """`intent` must be durable. Return the provider's error if it rejects the model as a whole."""
+        """`intent` must be durable. Return the provider's error if it rejects the model as a whole.
+
+        Without `request`, it is restored from `intent`.
+        """
         state = _SendState(intent, is_recovered, set(intent.attempt_ids) if is_recovered else set())
         try:
-            while (delay := await self._send_once(state)) is not None:
+            request = request or await self._restore_request(state)
+            while request and (delay := await self._send_once(state, request)) is not None:
                 await self._stop.sleep(delay, lambda: self._must_stop(state))
         finally:
             self._finalize_submission(state)
@@ -123,7 +130,17 @@ class Sender:
             return True
         return self._stop.reason is not None and not self._has_unknown_outcome(state)
 
-    async def _send_once(self, state: _SendState) -> float | None:
+    async def _restore_request(self, state: _SendState) -> str | None:
+        try:
+            return await asyncio.to_thread(decrypt_urls, state.intent.request, self._ledger.store)
+        except CannotSubmitError as error:
+            message = (
+                f"No response was recorded, and a replay needs the parent's file. {error} {_RESOLVE_ADVICE}"
+            )
+            state.unknown_error = Failure("parent_unreadable", message)
+            return None
+
+    async def _send_once(self, state: _SendState, request: str) -> float | None:
         """Return the delay before the next send, or None if there is to be none."""
         intent, limiter = state.intent, self._limiter
         while not self._must_stop(state) and (
@@ -144,9 +161,7 @@ class Sender:
         self._call_count += 1
         try:
             deadline = _SendDeadline(self, intent, self._stop)
-            outcomes = await self._provider.send_request(
-                intent.key, intent.request, len(intent.items), deadline
-            )
+            outcomes = await self._provider.send_request(intent.key, request, len(intent.items), deadline)
         except BaseException:
             state.possibly_started.update(intent.attempt_ids)
             raise

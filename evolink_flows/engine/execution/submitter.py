@@ -1,7 +1,7 @@
 """Turn approved generations into one submission: the last checks, the write-ahead intent, and then the send."""
 
 import uuid
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from evolink_flows.core.result import Failure
 from evolink_flows.core.row import Row
 from evolink_flows.engine.execution.actions import Submit, Target
 from evolink_flows.engine.execution.budget import BudgetTracker
+from evolink_flows.engine.execution.result_urls import replace_urls
 from evolink_flows.engine.execution.run_state import ActivityMonitor, StopSignal
 from evolink_flows.engine.execution.sender import Sender
 from evolink_flows.engine.outcome import StopReason
@@ -40,6 +41,8 @@ class PendingSubmission:
     has_expectations: bool
     is_still_due: Callable[[], bool]
     has_parents: bool
+    encrypted_urls: Mapping[str, str]
+    """What to journal instead of each result URL in `input`."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,9 @@ class Submitter:
         except BaseException:
             self.sender.abort_submission(intent)
             raise
-        return SubmissionResult(intent, await self.sender.send_submission(intent, is_recovered=False))
+        return SubmissionResult(
+            intent, await self.sender.send_submission(intent, request, is_recovered=False)
+        )
 
     def _fits_limit(self, group: Sequence[PendingSubmission]) -> bool:
         reserved = [each for each in group if self.budget.is_reserved(each.ordinal)]
@@ -103,6 +108,7 @@ class Submitter:
         self, key: str, request: str, group: Sequence[PendingSubmission]
     ) -> events.SubmissionPrepared:
         approval, capabilities = self.budget.approval, self.provider.capabilities
+        encrypted_urls = {url: text for each in group for url, text in each.encrypted_urls.items()}
         items = [
             SubmissionItem(
                 each.target.row_key,
@@ -129,7 +135,7 @@ class Submitter:
             currency=capabilities.currency,
             credential=self.account.credential,
             created_at=self.clock(),
-            request=request,
+            request=replace_urls(request, encrypted_urls),
             items=items,
             is_sandbox=self.account.sandbox,
         )

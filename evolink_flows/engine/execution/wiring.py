@@ -110,9 +110,8 @@ def build_workers(inputs: RunInputs, stop: StopSignal, controller: ControllerPor
             controller.start_send,
         )
         uploader = Uploader(ledger, provider, account.credential, options, stop, activity, clock, log)
-        purchaser = Purchaser(
-            queue, uploader, Pricer(provider, options, ledger.retry), poller, provider.capabilities, clock
-        )
+        pricer = Pricer(provider, options, ledger.retry)
+        purchaser = Purchaser(queue, uploader, pricer, poller, provider.capabilities, ledger.store, clock)
     reconciler = Reconciler(
         *(ledger, retriever, checker, purchaser, in_flight, breaker, stop, clock),
         *(controller.get_policy, controller.replay_submission, queue.notify if queue else lambda: None),

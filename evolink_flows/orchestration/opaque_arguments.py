@@ -5,7 +5,11 @@ from typing import Any
 
 from prefect.futures import PrefectFuture
 
+from evolink_flows.core.text import strip_url_credentials
+
 OPAQUE_PARAMETERS = ("manifest", "pipeline", "checks")
+INPUT_PARAMETERS = ("defaults", "matrix", "prompt")
+"""These are stored, unless they contain a signed URL."""
 
 
 class InMemoryValue:
@@ -24,6 +28,8 @@ class InMemoryValue:
 def wrap_argument(name: str, value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if name in INPUT_PARAMETERS and strip_url_credentials(text := str(value)) != text:
+        return InMemoryValue(value)
     if name not in OPAQUE_PARAMETERS or isinstance(value, str | InMemoryValue | None):
         return value
     return InMemoryValue(value)

@@ -4,10 +4,15 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, get_args, get_origin
 
-from pydantic import Field, TypeAdapter, WithJsonSchema
+from pydantic import Field, TypeAdapter, WithJsonSchema, WrapValidator
 
 from evolink_flows.core.option import Command, DeclaredOption, rename_options, replace_keyword_parameters
-from evolink_flows.orchestration.opaque_arguments import OPAQUE_PARAMETERS, unwrap_argument
+from evolink_flows.orchestration.opaque_arguments import (
+    INPUT_PARAMETERS,
+    OPAQUE_PARAMETERS,
+    InMemoryValue,
+    unwrap_argument,
+)
 from evolink_flows.orchestration.settings import FLOW_NAMES, list_options
 
 
@@ -43,6 +48,10 @@ def read_option_values(command: Command, parameters: Mapping[str, Any]) -> dict[
     }
 
 
+def _validate_wrapped_value(value: Any, validate: Callable[[Any], Any]) -> Any:
+    return InMemoryValue(validate(value.value)) if isinstance(value, InMemoryValue) else validate(value)
+
+
 def _build_parameter(option: DeclaredOption) -> inspect.Parameter:
     annotation = option.metadata.form_type or option.type
     if option.flow_name in OPAQUE_PARAMETERS:
@@ -50,6 +59,8 @@ def _build_parameter(option: DeclaredOption) -> inspect.Parameter:
     elif option.is_collection:
         container: Any = dict if get_origin(annotation) is Mapping else list
         annotation = container[get_args(annotation)] | None
+    if option.flow_name in INPUT_PARAMETERS:
+        annotation = Annotated[annotation, WrapValidator(_validate_wrapped_value)]
     return inspect.Parameter(
         option.flow_name,
         inspect.Parameter.KEYWORD_ONLY,

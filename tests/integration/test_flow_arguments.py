@@ -54,3 +54,16 @@ def test_errors_name_the_flow_parameter(service, tmp_path):
         bulk_generate(make_image_rows(1), tmp_path, auto_approve_usd=-1)
     with pytest.raises(NotApprovedError, match="`max_cost_usd`"):
         bulk_generate(make_image_rows(1), tmp_path, max_cost_usd=0.001, yes=True)
+
+
+def test_signed_urls_in_options_are_not_stored(service, prefect_api, tmp_path):
+    url = "http://127.0.0.1:9/mug.png?token=confidential"
+    rows, matrix = make_image_rows(1, "qwen-image-3.0"), {"size": ["1:1"]}
+
+    state = bulk_generate(
+        rows, tmp_path, defaults={"image_urls": url}, matrix=matrix, yes=True, return_state=True
+    )
+
+    assert [task.input["image_urls"] for task in service.books.tasks] == [[url]]
+    run = httpx.get(f"{prefect_api}/flow_runs/{state.state_details.flow_run_id}", trust_env=False).json()
+    assert (run["parameters"]["defaults"], run["parameters"]["matrix"]) == ("<InMemoryValue>", matrix)

@@ -134,7 +134,7 @@ async def _run_function(
                 value = asyncio.run(_await_value(value, timeout_seconds))
             return convert(name, value)
         except BaseException as error:  # Includes SystemExit.
-            return CheckOutcome(name, "error", reason=describe_exception(error))
+            return CheckOutcome(name, "error", reason=_replace_surrogates(describe_exception(error)))
 
     loop = asyncio.get_running_loop()
     try:
@@ -163,8 +163,13 @@ def _convert_check_value(name: str, value: Any) -> CheckOutcome:
         name,
         "passed" if result.passed else "failed",
         score=None if result.score is None else _parse_score(result.score),
-        reason=None if result.reason is None else redact_secrets(str(result.reason)),
+        reason=None if result.reason is None else _replace_surrogates(redact_secrets(str(result.reason))),
     )
+
+
+def _replace_surrogates(text: str) -> str:
+    """The ledger is UTF-8, which has no encoding for a lone surrogate."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _convert_score(name: str, value: Any) -> CheckOutcome:

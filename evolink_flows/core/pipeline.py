@@ -16,12 +16,27 @@ class StepSpec(Struct, frozen=True, omit_defaults=True):
     skip_checks: tuple[str, ...] = ()
     identities: dict[str, str] = {}
     """The identity of the code of each check and of the scoring function, by name."""
+    former_names: dict[str, str] = {}
+    """The current names of lambdas and other unnamed callables, by their names in ledger format 2."""
     holds_results: bool = True
     """A result waits for the outcome of each check."""
 
     def has_code(self, name: str, identity: str | None) -> bool:
         """Ledger format 2 has no identities, so a missing one matches any."""
         return identity is None or self.identities.get(name, identity) == identity
+
+    def resolve_name(self, name: str, identity: str | None) -> str | None:
+        """Return the current name for a stored outcome or selection, or None if it is of other code."""
+        if identity is None:  # Ledger format 2 has no identities, so a missing one matches any.
+            return self.former_names.get(name, name)
+        if self.identities.get(name) == identity:
+            return name
+        renamed = (current for current, digest in self.identities.items() if digest == identity)
+        return next(renamed, None if name in self.identities else name)
+
+    @property
+    def function_names(self) -> tuple[str, ...]:
+        return (*self.checks, self.select) if self.has_scoring_function else self.checks
 
     @property
     def is_selected_by_rule(self) -> bool:

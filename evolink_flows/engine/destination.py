@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import Self
 
 from msgspec.structs import replace
@@ -102,10 +102,13 @@ class Destination:
         ledger = self.ledger
         plan = await ledger.load_current_plan() if ledger.state.current_plan_id else None
         if plan and may_have_open_selections(ledger, plan):
-            selections = iter_open_selections(ledger, plan, self.environment.clock)
-            batches = itertools.batched(selections, _EVENTS_PER_COMMIT, strict=False)
-            while batch := await asyncio.to_thread(next, batches, None):
-                await self.commit(*batch)
+            await self.commit_in_batches(iter_open_selections(ledger, plan, self.environment.clock))
+
+    async def commit_in_batches(self, new_events: Iterable[events.Event]) -> None:
+        """`new_events` may block."""
+        batches = itertools.batched(new_events, _EVENTS_PER_COMMIT, strict=False)
+        while batch := await asyncio.to_thread(next, batches, None):
+            await self.commit(*batch)
 
     async def commit(self, *new_events: events.Event) -> None:
         self.ledger.append(*new_events)

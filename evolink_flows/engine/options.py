@@ -12,8 +12,16 @@ from evolink_flows.core.errors import InputError
 from evolink_flows.core.money import Currency
 from evolink_flows.core.option import Command, Option, select_values
 from evolink_flows.core.plan import QUOTE_TTL_SECONDS
+from evolink_flows.engine.check_names import validate_recheck_names
 from evolink_flows.manifest import ManifestOptions
-from evolink_flows.pipeline import JobInput, StepOptions, load_functions, load_job_input, parse_matrix
+from evolink_flows.pipeline import (
+    FunctionRegistry,
+    JobInput,
+    StepOptions,
+    load_functions,
+    load_job_input,
+    parse_matrix,
+)
 from evolink_flows.providers import get_vendor
 from evolink_flows.storage import AwsSettings
 
@@ -203,6 +211,15 @@ class Options:
             metavar="NAME",
         ),
     ] = ()
+    recheck: Annotated[
+        Sequence[str],
+        Option(
+            "Checks to run again",
+            "Run a check again on the stored results, before the quote: a built-in one, or your own.",
+            flag="--recheck",
+            metavar="NAME",
+        ),
+    ] = ()
 
     def __post_init__(self) -> None:
         if not 1 <= self.max_in_flight <= MAX_IN_FLIGHT:
@@ -242,10 +259,18 @@ class Options:
         job_input = load_job_input(
             source, self.pipeline, self.manifest, self._step_options, vendor=get_vendor(vendor), aws=self.aws
         )
+        validate_recheck_names(job_input.spec, self.recheck_names)
         only = [self.only] if isinstance(self.only, str) else self.only
         return replace(job_input, only=only, is_partial=True) if only else job_input
 
+    @property
+    def recheck_names(self) -> Sequence[str]:
+        return [self.recheck] if isinstance(self.recheck, str) else self.recheck
+
     def load_functions(self) -> Mapping[str, Callable[..., Any]]:
+        return self.import_functions().functions
+
+    def import_functions(self) -> FunctionRegistry:
         """Import the user's checks and scoring functions without reading the table. Blocks."""
         return load_functions(self.pipeline, self._step_options, self.aws)
 

@@ -13,6 +13,7 @@ from evolink_flows.engine.execution.controller import Controller, list_recoverab
 from evolink_flows.engine.execution.coverage import compute_coverage
 from evolink_flows.engine.execution.wiring import RunInputs
 from evolink_flows.engine.operations import charges, duplicates
+from evolink_flows.engine.operations.recheck import iter_recheck_events
 from evolink_flows.engine.options import Options
 from evolink_flows.engine.outcome import StopReason
 from evolink_flows.engine.planning.approval_rules import NotApprovedError
@@ -83,6 +84,33 @@ class JobSession:
             raise BusyError("`timeout` expired while another run was working on this destination.") from None
         self._record_elapsed_time(started_at)
         self._validate_environment()
+
+    async def load_functions(self, plan: Plan) -> bool:
+        """Import the functions of a saved plan. Return False if their code has changed since its quote."""
+        steps = plan.spec.steps.values()
+        if not (names := {name for step in steps for name in step.function_names}):
+            return True
+        # The plan has only names, which are never imported from the ledger.
+        registry = await asyncio.to_thread(self._options.import_functions)
+        current_names = {name: registry.former_names.get(name, name) for name in names}
+        self.functions = {
+            name: registry.functions[current]
+            for name, current in current_names.items()
+            if current in registry.functions
+        }
+        return self.functions.keys() == names and all(
+            step.identities.items() <= registry.identities.items() for step in steps
+        )
+
+    async def mark_for_recheck(self, plan: Plan) -> bool:
+        """Discard the outcomes that `recheck` names for the rows of `plan`. Return True if any result needs a check."""
+        ledger, names = self._destination.ledger, self._options.recheck_names
+        if not names:
+            return False
+        await ledger.load_index()
+        revision = ledger.state.revision
+        await self._destination.commit_in_batches(iter_recheck_events(ledger, plan, names, self._clock))
+        return ledger.state.revision != revision
 
     async def collect_tasks(self, plan: Plan | None = None) -> None:
         """Finish what was already bought, and run the user's checks that `plan` has for it."""

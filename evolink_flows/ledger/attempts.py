@@ -4,6 +4,7 @@ import re
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from evolink_flows.checks import BUILT_IN_CHECKS
 from evolink_flows.core.clock import DAY
@@ -99,6 +100,8 @@ class Attempt(Struct, frozen=True, omit_defaults=True, tag="attempt"):
     files: tuple[StoredFile, ...] = ()
     lost_paths: tuple[str, ...] = ()
     """The paths in `files` that are no longer in the store."""
+    edited_files: tuple[StoredFile, ...] = ()
+    """The present content of the paths in `files` that were edited. `files` keeps what was generated."""
     outputs: tuple[dict[str, Any], ...] = ()
     error: Failure | None = None
     warning: str | None = None
@@ -156,14 +159,24 @@ class Attempt(Struct, frozen=True, omit_defaults=True, tag="attempt"):
         return [*([self.task_id] if self.task_id else []), *(task.task_id for task in self.duplicate_tasks)]
 
     @property
+    def current_files(self) -> tuple[StoredFile, ...]:
+        """`files`, with each edit in place of its original."""
+        if not self.edited_files:
+            return self.files
+        edits = {file.path: file for file in self.edited_files}
+        return tuple(edits.get(file.path, file) for file in self.files)
+
+    @property
     def present_files(self) -> list[StoredFile]:
-        return [file for file in self.files if file.path not in self.lost_paths]
+        return [file for file in self.current_files if file.path not in self.lost_paths]
 
     def get_status(self, step: StepSpec | None) -> Status:
         if self.phase == "stored":
             if self.get_rejection(step):
                 return "rejected"
             return "pending_checks" if step and self.list_holding_checks(step) else "stored"
+        if self.lost_paths and self.get_rejection(step):
+            return "rejected"
         return "expired" if self.is_expired else _STATUS_BY_PHASE[self.phase]
 
     def get_rejection(self, step: StepSpec | None) -> Failure | None:
@@ -171,8 +184,8 @@ class Attempt(Struct, frozen=True, omit_defaults=True, tag="attempt"):
         if self.verdict:
             return _REJECTED_BY_REVIEW if self.verdict == "reject" else None
         for check in self.checks:
-            if check.status == "failed" and (step is None or _is_outcome_current(check, step)):
-                return Failure(check.name, check.reason or f"The check {check.name} failed.")
+            if check.status == "failed" and (name := _get_current_name(check, step) if step else check.name):
+                return Failure(name, check.reason or f"The check {name} failed.")
         return None
 
     def should_download_again(self, now: float) -> bool:
@@ -180,15 +193,28 @@ class Attempt(Struct, frozen=True, omit_defaults=True, tag="attempt"):
         return (
             self.phase == "stored"
             and self.verdict is None
+            and not self.edited_files
             and now - self.created_at < MAX_RESULT_URL_SECONDS
             and any(check.name == "decode" and check.status == "failed" for check in self.checks)
         )
 
     def list_outcomes(self, step: StepSpec) -> list[CheckOutcome]:
         """Return the outcomes of the checks and the scoring function that `step` has now."""
-        return list(
-            {outcome.name: outcome for outcome in self.checks if _is_outcome_current(outcome, step)}.values()
-        )
+        outcomes = {}
+        for outcome in self.checks:
+            if name := _get_current_name(outcome, step):
+                outcomes[name] = outcome if name == outcome.name else replace(outcome, name=name)
+        return list(outcomes.values())
+
+    def list_adoptable_outcomes(self, step: StepSpec) -> dict[str, CheckOutcome]:
+        """By current name, return the outcomes of ledger format 2, stamped with the identities in `step`."""
+        return {
+            name: replace(outcome, identity=step.identities[name])
+            for outcome in self.checks
+            if outcome.identity is None
+            and outcome.status != "error"
+            and (name := step.resolve_name(outcome.name, None)) in step.identities
+        }
 
     def list_holding_checks(self, step: StepSpec) -> list[str]:
         """Return the checks without an outcome that keep the result from children and exports."""
@@ -197,9 +223,11 @@ class Attempt(Struct, frozen=True, omit_defaults=True, tag="attempt"):
         return self._list_unfinished(step, (*self.skipped_checks, *step.checks))
 
     def list_missing_checks(self, step: StepSpec) -> list[str]:
-        """Return the checks and the scoring function of `step` that have no outcome for the stored files."""
-        scorers = [step.select] if step.has_scoring_function else []
-        return self._list_unfinished(step, (*self.skipped_checks, *step.checks, *scorers))
+        """Return the checks and the scoring function of `step` that have no outcome with their identity."""
+        names = self._list_unfinished(step, (*self.skipped_checks, *step.function_names))
+        if step.identities and self.phase == "stored":
+            names += [name for name in self.list_adoptable_outcomes(step) if name not in names]
+        return names
 
     def _list_unfinished(self, step: StepSpec, names: tuple[str, ...]) -> list[str]:
         if not names or self.phase != "stored" or not self.files:
@@ -208,11 +236,12 @@ class Attempt(Struct, frozen=True, omit_defaults=True, tag="attempt"):
         return [name for name in names if name not in finished and name not in step.skip_checks]
 
 
-def _is_outcome_current(outcome: CheckOutcome, step: StepSpec) -> bool:
-    name = outcome.name
-    if name in BUILT_IN_CHECKS:
-        return name not in step.skip_checks
-    return (name in step.checks or name == step.select) and step.has_code(name, outcome.identity)
+def _get_current_name(outcome: CheckOutcome, step: StepSpec) -> str | None:
+    """Return None unless `step` has the check that gave `outcome`."""
+    if outcome.name in BUILT_IN_CHECKS:
+        return None if outcome.name in step.skip_checks else outcome.name
+    name = step.resolve_name(outcome.name, outcome.identity)
+    return name if name in step.checks or name == step.select else None
 
 
 def build_attempt_id(key: str, index: int) -> str:

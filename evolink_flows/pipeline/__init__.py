@@ -8,6 +8,7 @@ from evolink_flows.pipeline.binding import (
     has_unbounded_input,
 )
 from evolink_flows.pipeline.expiry import find_expired_id
+from evolink_flows.pipeline.functions import FunctionRegistry
 from evolink_flows.pipeline.job_input import ExpandedRow, JobInput
 from evolink_flows.pipeline.load import load_functions, load_job_input
 from evolink_flows.pipeline.options import StepOptions, parse_matrix
@@ -17,6 +18,7 @@ lazy from evolink_flows.pipeline.model import Pipeline, Step
 __all__ = [
     "BindingError",
     "ExpandedRow",
+    "FunctionRegistry",
     "JobInput",
     "ParentBound",
     "ParentResult",

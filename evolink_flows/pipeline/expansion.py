@@ -131,10 +131,12 @@ def _add_options(
     shared = read_step_options(StepOptions(checks=options.checks, skip_checks=options.skip_checks))
     checks = register_checks(shared.checks, ("steps", DEFAULT_STEP_NAME, "checks"), OPTIONS_ORIGIN, registry)
     return {
-        step.spec.name: replace(
-            step.spec,
-            checks=tuple(dict.fromkeys([*step.spec.checks, *checks])),
-            skip_checks=tuple(dict.fromkeys([*step.spec.skip_checks, *shared.skip_checks])),
+        step.spec.name: registry.add_identities(
+            replace(
+                step.spec,
+                checks=tuple(dict.fromkeys([*step.spec.checks, *checks])),
+                skip_checks=tuple(dict.fromkeys([*step.spec.skip_checks, *shared.skip_checks])),
+            )
         )
         for step in steps
     }

@@ -5,16 +5,22 @@ import hashlib
 import importlib
 import importlib.machinery
 import importlib.util
+import itertools
 import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import MethodType, ModuleType
 from typing import Any
 
+from msgspec.structs import replace
+
+from evolink_flows.core.pipeline import StepSpec
 from evolink_flows.core.text import redact_secrets
 from evolink_flows.manifest.table import quote_value
 from evolink_flows.pipeline.origin import KeyPath, Origin
+lazy from evolink_flows.pipeline.code.former_names import build_former_name
+lazy from evolink_flows.pipeline.code.identity import compute_identity
 
 _FUNCTION_NAME = re.compile(r"(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)")
 
@@ -24,19 +30,37 @@ class FunctionRegistry:
         """Modules are searched in `directory`, in the working directory and among installed packages."""
         self._directory = directory
         self.functions: dict[str, Callable[..., Any]] = {}
+        self.identities: dict[str, str] = {}
+        self.former_names: dict[str, str] = {}
+        """The current name, by the name that ledger format 2 had for the function."""
 
     def register(self, function: str | Callable[..., Any], path: KeyPath, origin: Origin) -> str:
         """The name under which plans and check outcomes refer to `function`."""
-        if callable(function):
-            base_name = _build_name(function)
-        else:
-            base_name = str(function).strip()
-            function = self._import_function(base_name, path, origin)
-        name, suffix = base_name, 1
-        while self.functions.setdefault(name, function) != function:
-            suffix += 1
-            name = f"{base_name}-{suffix}"
+        try:
+            if callable(function):
+                base_name, former_name = _build_name(function), build_former_name(function)
+            else:
+                base_name = former_name = str(function).strip()
+                function = self._import_function(base_name, path, origin)
+            identity = compute_identity(base_name, function).digest
+        except RecursionError:
+            message = "The function's bound arguments are nested too deeply to compare. Load them inside it."
+            raise origin.build_error(path, message) from None
+        name = _find_unused_name(base_name, lambda name: self.functions.get(name, function) == function)
+        self.functions[name], self.identities[name] = function, identity
+        if former_name != base_name:
+            former_name = _find_unused_name(former_name, lambda key: self.former_names.get(key, name) == name)
+            self.former_names[former_name] = name
         return name
+
+    def add_identities(self, step: StepSpec) -> StepSpec:
+        """Return `step` with the identities and former names of its functions, which are registered."""
+        names = step.function_names
+        return replace(
+            step,
+            identities={name: self.identities[name] for name in names},
+            former_names={former: name for former, name in self.former_names.items() if name in names},
+        )
 
     def _import_function(self, name: str, path: KeyPath, origin: Origin) -> Callable[..., Any]:
         match = _FUNCTION_NAME.fullmatch(name)
@@ -63,6 +87,11 @@ class FunctionRegistry:
             message = f"The module {quote_value(match[1])} has no function {quote_value(match[2])}. Define it there."
             raise origin.build_error(path, message)
         return function  # type: ignore[no-any-return]
+
+
+def _find_unused_name(base_name: str, is_available: Callable[[str], bool]) -> str:
+    numbered_names = (f"{base_name}-{number}" for number in itertools.count(2))
+    return next(filter(is_available, itertools.chain([base_name], numbered_names)))
 
 
 def _import_module(name: str, directories: list[Path]) -> ModuleType:
@@ -93,40 +122,10 @@ def _import_local_module(name: str, directory: Path, file: Path) -> ModuleType:
 
 
 def _build_name(function: Callable[..., Any]) -> str:
-    """Check outcomes are stored by name, so a name must not depend on the order of the checks."""
+    """Callables that share a qualified name, such as lambdas, differ by identity and not by their order."""
     target = function.func if isinstance(function, functools.partial) else function
     named = target if hasattr(target, "__qualname__") else type(target)
     name = f"{named.__module__}:{named.__qualname__}"
     if named is function and "<" not in name and not isinstance(function, MethodType):
         return name
-    return f"{name}-{hashlib.sha256(repr(_describe_value(function)).encode()).hexdigest()[:8]}"
-
-
-def _describe_value(value: Any, depth: int = 0) -> Any:
-    """The code and immutable values that distinguish a callable, without addresses or line numbers."""
-    if isinstance(value, str | bytes | int | float | Path | None):
-        return value
-    parts: list[Any] = []
-    if isinstance(value, tuple):
-        parts = list(value)
-    elif isinstance(value, frozenset):
-        parts = sorted(value, key=repr)
-    elif isinstance(value, CodeType):
-        parts = [value.co_code, value.co_names, value.co_consts]
-    elif isinstance(value, FunctionType):
-        cells = [_read_cell(cell) for cell in value.__closure__ or ()]
-        parts = [value.__code__, value.__defaults__, *(value.__kwdefaults__ or {}).items(), *cells]
-    elif isinstance(value, functools.partial):
-        parts = [value.func, value.args, *value.keywords.items()]
-    elif isinstance(value, MethodType):
-        parts = [*getattr(value.__self__, "__dict__", {}).items()]
-    elif depth == 0:
-        parts = [*getattr(value, "__dict__", {}).items()]
-    return [type(value).__name__, *(_describe_value(part, depth + 1) for part in parts if depth < 6)]
-
-
-def _read_cell(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # the enclosing function has not assigned the variable yet
-        return None
+    return f"{name}-{compute_identity(name, function).digest[:8]}"

@@ -1,7 +1,6 @@
 """Chooses between a pipeline and a plain manifest, and refuses the options that do not apply."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
 from typing import Any
 
 from evolink_flows.core.errors import InputError
@@ -9,6 +8,7 @@ from evolink_flows.core.vendor import Vendor
 from evolink_flows.manifest import ManifestOptions
 from evolink_flows.manifest.sources import get_source_path
 from evolink_flows.manifest.table import quote_value
+from evolink_flows.pipeline.functions import FunctionRegistry
 from evolink_flows.pipeline.job_input import JobInput
 from evolink_flows.pipeline.options import StepOptions
 from evolink_flows.pipeline.plain import load_plain_manifest
@@ -49,11 +49,9 @@ def load_job_input(
     return load_pipeline_table(source, pipeline, manifest_options, step_options, vendor, aws)
 
 
-def load_functions(
-    pipeline: Any, options: StepOptions, aws: AwsSettings | None
-) -> Mapping[str, Callable[..., Any]]:
-    """Return `JobInput.functions` without reading a table. Blocks."""
-    return register_functions(pipeline, options, aws).functions
+def load_functions(pipeline: Any, options: StepOptions, aws: AwsSettings | None) -> FunctionRegistry:
+    """Import the user's functions without reading a table. Blocks."""
+    return register_functions(pipeline, options, aws)
 
 
 def _list_changed_options(options: ManifestOptions | StepOptions) -> list[str]:

@@ -98,7 +98,7 @@ def compile_step(
         tuple(dict.fromkeys(step.skip_checks)),
     )
     variants = tuple(Variant(name, shared, combination) for combination in itertools.product(*axes))
-    return CompiledStep(spec, step.candidates, variants, templates)
+    return CompiledStep(registry.add_identities(spec), step.candidates, variants, templates)
 
 
 def register_checks(

@@ -42,21 +42,34 @@ class Checker:
         self, attempt: Attempt, names: Sequence[str], step: StepSpec, generation: Generation
     ) -> None:
         store, skipped_checks = self._ledger.store, attempt.skipped_checks
-        functions = {name: self._functions[name] for name in names if name in self._functions}
+        adopted = attempt.list_adoptable_outcomes(step)
+        functions = {
+            name: self._functions[name] for name in names if name in self._functions and name not in adopted
+        }
         scorers = {step.select: functions.pop(step.select)} if step.select in functions else {}
         built_in = [name for name in names if name in BUILT_IN_CHECKS]
         async with self._semaphore:
-            outcomes = await run_user_checks(functions, scorers, store, attempt.files, generation)
-            outcomes = tuple(replace(each, identity=step.identities.get(each.name)) for each in outcomes)
+            outcomes = await run_user_checks(functions, scorers, store, attempt.current_files, generation)
+            outcomes = tuple(
+                replace(outcome, identity=step.identities.get(outcome.name)) for outcome in outcomes
+            )
+            outcomes += tuple(adopted.values())
             if built_in:
                 item, skipped = attempt.item, set(BUILT_IN_CHECKS).difference(built_in)
                 request = build_check_request(get_vendor(attempt.vendor), item.row, item.kind, skipped)
                 try:
-                    outcomes += await inspect_stored_files(store, attempt.files, request)
+                    outcomes += await inspect_stored_files(store, attempt.current_files, request)
                 except StorageError:
                     built_in = []  # They stay skipped, so the next run tries them again.
         if "duplicate" in built_in:
             outcomes += (self.check_duplicate(attempt, attempt.files[0]),)
+        # A built-in check that no longer applies gives no outcome to replace one that `recheck` discarded.
+        inapplicable = set(built_in).difference(outcome.name for outcome in outcomes)
+        outcomes += tuple(
+            CheckOutcome(outcome.name, "unchecked", reason="The check does not apply.")
+            for outcome in attempt.checks
+            if outcome.name in inapplicable and outcome.status == "error"
+        )
         skipped_checks = tuple(name for name in skipped_checks if name not in built_in)
         if skipped_checks != attempt.skipped_checks or not set(outcomes) <= set(attempt.checks):
             self._ledger.append(events.ChecksCompleted(attempt.id, outcomes, skipped_checks))

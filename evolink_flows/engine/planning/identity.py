@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from evolink_flows.core.row import Row, compute_row_hash
+from evolink_flows.core.text import strip_format_2_signatures
 from evolink_flows.core.vendor import Vendor
 from evolink_flows.ledger.format_2 import collapse_braces
 from evolink_flows.manifest.file_inputs import remove_inferred_references
@@ -15,4 +16,8 @@ def list_former_hashes(row: Row, vendor: Vendor) -> list[str]:
         rows.append(without_references)
     if any(isinstance(value, str) and "}}" in value for value in row.input.values()):
         rows += [replace(each, input=collapse_braces(each.input)) for each in rows]
-    return [compute_row_hash(vendor.name, each) for each in rows[1:]]
+    hashes = [compute_row_hash(vendor.name, former) for former in rows[1:]]
+    # A fallback's result is found only by its row key, which may include a signature that is recognised now.
+    if "://" in str(row.input) and row.canonicalize_input(strip_format_2_signatures) != row.canonical_input:
+        hashes += [compute_row_hash(vendor.name, former, strip_format_2_signatures) for former in rows]
+    return hashes

@@ -92,9 +92,7 @@ def _get_acceptance_number(state: GenerationState) -> int:
 
 def _get_selection_number(state: GenerationState) -> int:
     selection, step = state.attempts[0].selection, state.step
-    is_current = (
-        selection and selection.rule == step.select and step.has_code(selection.rule, selection.identity)
-    )
+    is_current = selection and step.resolve_name(selection.rule, selection.identity) == step.select
     return selection.number if selection and is_current else 0
 
 

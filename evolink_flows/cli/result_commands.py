@@ -12,10 +12,15 @@ lazy from evolink_flows.api.exporting import export
 lazy from evolink_flows.api.tracing import trace
 lazy from evolink_flows.api.verification import verify
 lazy from evolink_flows.engine.operations.verify import VerifyReport
-lazy from evolink_flows.report.export.exporter import ExportReport
+lazy from evolink_flows.report.export.report import ExportReport
 lazy from evolink_flows.report.provenance import TraceReport
 
-_FLAGS = frozendict({name: f"--{name}" for name in ("step", "format", "delete")})
+_FLAGS = frozendict(
+    {
+        name: f"--{name.replace('_', '-')}"
+        for name in ("step", "format", "delete", "force", "dry_run", "metadata")
+    }
+)
 
 
 def export_files(
@@ -31,13 +36,33 @@ def export_files(
     accepted: Annotated[bool, Parameter(help="Only results that a reviewer accepted.")] = False,
     format: Annotated[Literal["jsonl", "parquet"], Parameter(help="Of the metadata file.")] = "jsonl",
     iptc: Annotated[bool, Parameter(help="Mark image copies as generated, without re-encoding.")] = False,
-    delete: Annotated[bool, Parameter(help="Delete exported files that are no longer current.")] = False,
+    metadata: Annotated[
+        str | None,
+        Parameter(help="The prompt and cells to publish, such as prompt,meta.sku or '*'.", metavar="COLUMNS"),
+    ] = None,
+    delete: Annotated[
+        bool, Parameter(help="Delete rejected and renamed files, and those of dropped rows.")
+    ] = False,
+    force: Annotated[
+        bool, Parameter(help="Delete even if dropped rows had over a quarter of the files.")
+    ] = False,
+    dry_run: Annotated[bool, Parameter(help="List the changes, and write nothing.")] = False,
     json: Json = False,
 ) -> int:
     """Copy the results to a directory or bucket, under your own names."""
     try:
         report = export(
-            dest, to, name=name, step=step, accepted=accepted, format=format, iptc=iptc, delete=delete
+            dest,
+            to,
+            name=name,
+            step=step,
+            accepted=accepted,
+            format=format,
+            iptc=iptc,
+            metadata=metadata,
+            delete=delete,
+            force=force,
+            dry_run=dry_run,
         )
     except InputError as error:
         raise InputError(rename_options(str(error), _FLAGS)) from error

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +23,11 @@ from evolink_flows.orchestration import tasks
 from evolink_flows.orchestration.loading import load_storage
 from evolink_flows.orchestration.session import IncompleteError
 from evolink_flows.orchestration.settings import RunSettings
-from evolink_flows.report.export.exporter import ExportReport
+from evolink_flows.report.export.columns import MetadataColumns
 from evolink_flows.report.export.metadata import MetadataFormat, validate_metadata_files
 from evolink_flows.report.export.names import NameTemplate
 from evolink_flows.report.export.planning import ExportOptions, ExportPlan
+from evolink_flows.report.export.report import ExportReport
 from evolink_flows.report.export.state import ExportState
 from evolink_flows.report.summary import render_summary
 from evolink_flows.storage import AwsSettings, open_store
@@ -42,6 +44,9 @@ def export_task(
     format: MetadataFormat = "jsonl",
     iptc: bool = False,
     delete: bool = False,
+    force: bool = False,
+    dry_run: bool = False,
+    metadata: str | Sequence[str] | None = None,
     aws: AwsSettings | None = None,
     aws_block: str | None = None,
 ) -> ExportReport:
@@ -56,6 +61,9 @@ def export_task(
         format=format,
         iptc=iptc,
         delete=delete,
+        force=force,
+        dry_run=dry_run,
+        metadata=metadata,
         aws=block_settings or aws,
     )
     if not report.is_complete:
@@ -82,7 +90,7 @@ async def estimate_for_export(settings: RunSettings, job: Job, manifest: Any) ->
     export_plan = ExportPlan(ledger.store, target, ExportOptions(NameTemplate(settings.export_name or None)))
 
     def validate_target() -> None:
-        state = ExportState(target)
+        state = ExportState(target, MetadataColumns())
         validate_metadata_files(target, state)
         state.validate_writable()
 

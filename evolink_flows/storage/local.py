@@ -1,17 +1,21 @@
 """A local directory as a store."""
 
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from errno import EAGAIN, EBUSY, EIO, EMFILE, ENFILE, ESTALE, ETIMEDOUT
 from pathlib import Path
+from stat import S_ISREG
 
 from evolink_flows.core.errors import StorageError
-from evolink_flows.storage.protocol import CHUNK_BYTES, Body, ObjectInfo, Store
+from evolink_flows.storage.protocol import CHUNK_BYTES, Body, ObjectInfo, ObjectVersion, Store
 
 _TEMPORARY_PREFIX = ".evolink-flows/drafts/"
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+"""Marks a file name that is not UTF-8, and so is not a key."""
 _TRANSIENT_ERRNOS = frozenset([EAGAIN, EBUSY, EIO, EMFILE, ENFILE, ESTALE, ETIMEDOUT])
 
 
@@ -67,17 +71,11 @@ class LocalStore:
         return iter(sorted(key for key, entry in self._scan(prefix) if key > after and not entry.is_dir()))
 
     def list_objects(self, prefix: str) -> Iterator[ObjectInfo]:
-        with self._translate_errors("list", prefix):
-            for key, entry in self._scan(prefix):
-                if entry.is_dir(follow_symlinks=False):
-                    if f"{key}/" != _TEMPORARY_PREFIX:
-                        yield from self.list_objects(f"{key}/")
-                elif entry.is_file():
-                    try:
-                        size = entry.stat().st_size
-                    except FileNotFoundError:
-                        continue
-                    yield ObjectInfo(key, size)
+        return (ObjectInfo(key, stat.st_size) for key, stat in self._walk(prefix, skip_unreadable=False))
+
+    def list_versions(self, prefix: str) -> Iterator[ObjectVersion]:
+        for key, stat in self._walk(prefix, skip_unreadable=True):
+            yield ObjectVersion(key, stat.st_size, str(stat.st_mtime_ns))
 
     def list_prefixes(self, prefix: str) -> Iterator[str]:
         prefixes = {f"{key}/" for key, entry in self._scan(prefix) if entry.is_dir()}
@@ -89,6 +87,24 @@ class LocalStore:
     def get_signing_expiry(self) -> None:
         return None
 
+    def _walk(self, prefix: str, *, skip_unreadable: bool) -> Iterator[tuple[str, os.stat_result]]:
+        with self._translate_errors("list", prefix):
+            for key, entry in self._scan(prefix):
+                if entry.is_dir(follow_symlinks=False):
+                    is_skipped = skip_unreadable and not os.access(entry, os.R_OK | os.X_OK)
+                    if not is_skipped and f"{key}/" != _TEMPORARY_PREFIX:
+                        yield from self._walk(f"{key}/", skip_unreadable=skip_unreadable)
+                    continue
+                try:
+                    stat = entry.stat()
+                except OSError as error:
+                    # A symbolic link may be broken, circular, or lead into an unreadable directory.
+                    if isinstance(error, FileNotFoundError) or entry.is_symlink():
+                        continue
+                    raise
+                if S_ISREG(stat.st_mode):
+                    yield key, stat
+
     def _scan(self, prefix: str) -> Iterator[tuple[str, os.DirEntry[str]]]:
         directory, separator, name_prefix = prefix.rpartition("/")
         with (
@@ -97,7 +113,7 @@ class LocalStore:
             os.scandir(self.root / directory) as entries,
         ):
             for entry in entries:
-                if entry.name.startswith(name_prefix):
+                if entry.name.startswith(name_prefix) and not _SURROGATE.search(entry.name):
                     yield directory + separator + entry.name, entry
 
     @contextmanager

@@ -28,6 +28,13 @@ class ObjectInfo(NamedTuple):
     size: int
 
 
+class ObjectVersion(NamedTuple):
+    key: str
+    size: int
+    version: str
+    """Changes when the content does: an ETag, or a modification time."""
+
+
 class Store(Protocol):
     """Keys are relative, with `/` as the separator. Calls block, are thread-safe, and raise `StorageError`.
     A store can be pickled, and a reader never sees a partially written object."""
@@ -68,6 +75,9 @@ class Store(Protocol):
 
     def list_objects(self, prefix: str) -> Iterator[ObjectInfo]:
         """Yield every object whose key starts with `prefix`, at any depth, in any order, in constant memory."""
+
+    def list_versions(self, prefix: str) -> Iterator[ObjectVersion]:
+        """Like `list_objects`, but a subdirectory that cannot be read is skipped."""
 
     def list_prefixes(self, prefix: str) -> Iterator[str]:
         """Yield, in order, the subdirectories one level down that start with `prefix`: `a/` gives `a/b/`."""

@@ -15,7 +15,14 @@ from typing import IO, Any
 import tenacity
 from botocore.exceptions import BotoCoreError, ClientError
 
-from evolink_flows.storage.protocol import CHUNK_BYTES, DEFAULT_MEDIA_TYPE, Body, ObjectInfo, Store
+from evolink_flows.storage.protocol import (
+    CHUNK_BYTES,
+    DEFAULT_MEDIA_TYPE,
+    Body,
+    ObjectInfo,
+    ObjectVersion,
+    Store,
+)
 from evolink_flows.storage.s3_clients import OBSTORE_ERRORS, Clients, Connection
 from evolink_flows.storage.s3_errors import build_storage_error, get_status, is_transient
 
@@ -90,6 +97,9 @@ class S3Store:
             yield from (item.key for item in self._parse_objects(page))
 
     def list_objects(self, prefix: str) -> Iterator[ObjectInfo]:
+        return (ObjectInfo(key, size) for key, size, _ in self.list_versions(prefix))
+
+    def list_versions(self, prefix: str) -> Iterator[ObjectVersion]:
         path, root_length, last_key = self._build_path(prefix), len(self._build_path("")), ""
         with self._connect("list", prefix) as clients, suppress(*OBSTORE_ERRORS):
             # obstore lists only whole directories, and fails at the first key that it does not support.
@@ -101,7 +111,7 @@ class S3Store:
                         # obstore strips the `/` from a directory marker, which then looks like an empty object.
                         if item["size"] or (key and self.get_size(key) == 0):
                             last_key = key
-                            yield ObjectInfo(key, item["size"])
+                            yield ObjectVersion(key, item["size"], (item["e_tag"] or "").strip('"'))
                 return
         for response in self._list_pages(prefix, last_key):
             yield from self._parse_objects(response)
@@ -228,10 +238,11 @@ class S3Store:
                 **parameters,
             )
 
-    def _parse_objects(self, page: Any) -> Iterator[ObjectInfo]:
+    def _parse_objects(self, page: Any) -> Iterator[ObjectVersion]:
         for item in page.get("Contents", ()):
             if not item["Key"].endswith("/"):
-                yield ObjectInfo(item["Key"].removeprefix(self._build_path("")), item["Size"])
+                key = item["Key"].removeprefix(self._build_path(""))
+                yield ObjectVersion(key, item["Size"], item.get("ETag", "").strip('"'))
 
     def _build_path(self, key: str) -> str:
         return f"{self.prefix}/{key}" if self.prefix else key

@@ -2,41 +2,27 @@
 
 import hashlib
 import itertools
-import tempfile
+import re
 from collections.abc import Iterator
 from typing import IO, Any, Literal, get_args
 
 import msgspec
 
 from evolink_flows.core.errors import InputError
-from evolink_flows.core.result import Result, StoredFile
+from evolink_flows.report.export.columns import DEFAULT_COLUMNS
 from evolink_flows.report.export.state import ExportState
-from evolink_flows.report.frames import build_table, format_text, import_optional
-from evolink_flows.report.results import build_result_cells, build_result_line
+from evolink_flows.report.frames import build_table, import_optional
 from evolink_flows.storage import Store
 from evolink_flows.storage.hashing import compute_object_hash
+from evolink_flows.storage.temporary_files import open_temporary_file
 
 MetadataFormat = Literal["jsonl", "parquet"]
 
-# The target may be public, so costs, approvers and the paths of reference files are left out.
-_RESULT_COLUMNS = ("id", "row_id", "step", "candidate", "selected", "verdict", "model", "submitted_at")
-_FILE_COLUMNS = ("width", "height", "duration_seconds")
 _MEDIA_TYPES = {"jsonl": "application/x-ndjson", "parquet": "application/vnd.apache.parquet"}
 _ROW_GROUP_SIZE = 5000
-
-
-def build_metadata_row(result: Result, file: StoredFile) -> dict[str, Any]:
-    cells = build_result_cells(build_result_line(result))
-    return {
-        **{name: cells[name] for name in _RESULT_COLUMNS},
-        "prompt": format_text(cells["prompt"]),
-        **{name: getattr(file, name) for name in _FILE_COLUMNS},
-        **{
-            f"{group}.{name}": format_text(value)
-            for group in ("meta", "matrix")
-            for name, value in cells[group].items()
-        },
-    }
+_SCHEMA_SAMPLE_BYTES = 2**18
+"""`datasets` infers each column's type from the start of a JSON Lines file."""
+_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ][\d:]+(Z|[+-][\d:]+)?)?")
 
 
 def validate_metadata_files(target: Store, state: ExportState) -> dict[str, str]:
@@ -56,8 +42,8 @@ def validate_metadata_files(target: Store, state: ExportState) -> dict[str, str]
 def write_metadata(target: Store, state: ExportState, metadata_format: MetadataFormat) -> None:
     """Describe the current files of every export to `target`, and save `state`. Blocks."""
     name, old_hashes = f"metadata.{metadata_format}", validate_metadata_files(target, state)
-    with tempfile.TemporaryFile() as file:
-        _encode_rows(state, metadata_format, file)
+    with open_temporary_file() as file:
+        (_encode_lines if metadata_format == "jsonl" else _encode_parquet)(state, file)
         file.seek(0)
         sha256 = hashlib.file_digest(file, "sha256").hexdigest()
         if old_hashes != {name: sha256}:
@@ -70,17 +56,48 @@ def write_metadata(target: Store, state: ExportState, metadata_format: MetadataF
         target.delete(other_name)  # loaders refuse a directory with both formats
 
 
-def _encode_rows(state: ExportState, metadata_format: MetadataFormat, file: IO[bytes]) -> None:
-    def iter_rows() -> Iterator[dict[str, Any]]:
-        return ({"file_name": each.name} | each.metadata for each in state.iter_files() if each.metadata)
+def _iter_rows(state: ExportState) -> Iterator[dict[str, Any]]:
+    for file in state.iter_files():
+        if row := file.metadata:
+            if len(row) > len(DEFAULT_COLUMNS):
+                row = {_escape_column(name): value for name, value in row.items()}
+            yield {"file_name": file.name} | row
 
-    columns = dict.fromkeys(["file_name", *_RESULT_COLUMNS, "prompt", *_FILE_COLUMNS])
-    for row in iter_rows():
+
+def _escape_column(name: str) -> str:
+    """`datasets` opens the values of a column with one of these endings as files."""
+    return f"{name}_" if name.rstrip("_").endswith(("_file_name", "_file_names")) else name
+
+
+def _encode_lines(state: ExportState, file: IO[bytes]) -> None:
+    """A row is moved to the start if it shows a column's type and no row within the sample does."""
+    columns = dict.fromkeys(["file_name", *DEFAULT_COLUMNS])
+    untyped, leading_rows, size = set(columns), {}, 0
+    for row in _iter_rows(state):
+        if new_names := [name for name in row if name not in columns]:
+            columns |= dict.fromkeys(new_names)
+            untyped.update(new_names)
+        # Arrow takes a column of dates for timestamps, so a date does not show that it holds text.
+        typed = [
+            name
+            for name in untyped
+            if (value := row.get(name)) is not None and not _DATE.fullmatch(str(value))
+        ]
+        untyped.difference_update(typed)
+        if size < _SCHEMA_SAMPLE_BYTES:
+            size += len(msgspec.json.encode(columns | row))
+        elif typed:
+            leading_rows[row["file_name"]] = row
+    other_rows = (row for row in _iter_rows(state) if row["file_name"] not in leading_rows)
+    rows = itertools.chain(leading_rows.values(), other_rows)
+    file.writelines(msgspec.json.encode(columns | row) + b"\n" for row in rows)
+
+
+def _encode_parquet(state: ExportState, file: IO[bytes]) -> None:
+    columns = dict.fromkeys(["file_name", *DEFAULT_COLUMNS])
+    for row in _iter_rows(state):
         columns |= dict.fromkeys(row)
-    if metadata_format == "jsonl":
-        file.writelines(msgspec.json.encode(columns | row) + b"\n" for row in iter_rows())
-        return
     parquet = import_optional("pyarrow.parquet", "Parquet output")
     with parquet.ParquetWriter(file, build_table([], columns).schema) as writer:
-        for rows in itertools.batched(iter_rows(), _ROW_GROUP_SIZE, strict=False):
+        for rows in itertools.batched(_iter_rows(state), _ROW_GROUP_SIZE, strict=False):
             writer.write_table(build_table(rows, columns))

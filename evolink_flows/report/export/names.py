@@ -11,8 +11,10 @@ from evolink_flows.core.result import Result
 from evolink_flows.core.text import sanitize_line
 from evolink_flows.ledger import codec
 from evolink_flows.manifest.templates import find_placeholders, render_template
+from evolink_flows.media import get_extension, get_media_type
 from evolink_flows.report.frames import format_text
 from evolink_flows.report.results import strip_nested_credentials
+from evolink_flows.storage.protocol import DEFAULT_MEDIA_TYPE
 
 _FIELDS = ("id", "row_id", "step", "candidate", "model", "ext", "index")
 _RESERVED_SEGMENTS = (codec.ROOT, "metadata.jsonl", "metadata.parquet", "metadata.csv")
@@ -43,6 +45,19 @@ class NameTemplate:
                 raise InputError(f"The name template {text!r} {problem}. Write one like '{{id}}.{{ext}}'.")
         self.distinguishes_candidates = "id" in fields or "candidate" in fields
         """If False, the name stands for a row's selected result, and the other candidates are not exported."""
+        self.has_id = "id" in fields or "row_id" in fields
+
+    def get_slot_key(self, result: Result) -> str:
+        """Return a key that is equal for the results that compete for one name."""
+        is_shared = result.select != "all" and not self.distinguishes_candidates
+        return f"{result.row_id}\n{result.step}" if is_shared else result.id
+
+    def find_future_name(self, result: Result, file_index: int, extension: str) -> str | None:
+        """An invalid name is refused only once `result` is ready."""
+        try:
+            return self.build_name(result, file_index, extension)
+        except InputError:
+            return None
 
     def build_name(self, result: Result, file_index: int, extension: str) -> str:
         """`file_index` counts from 0. Only the template's own slashes make directories."""
@@ -75,6 +90,22 @@ class NameTemplate:
                 "Change the cell or the name template."
             )
         return name
+
+
+def validate_extension(name: str, extension: str, generation_id: str) -> None:
+    """Raise `InputError` if `name` has the extension of another format than `extension`."""
+    if name.endswith(f".{extension}"):
+        return
+    name_extension = get_extension(name)
+    media_type = get_media_type(name_extension)
+    if media_type not in (get_media_type(extension), DEFAULT_MEDIA_TYPE) and (name_extension, extension) != (
+        "png",
+        "apng",
+    ):
+        raise InputError(
+            f"Row {generation_id!r} has a .{extension} file, which would be exported as "
+            f"{sanitize_line(name, 120)!r}. Export converts nothing: end the name template with .{{ext}}."
+        )
 
 
 def fold_name(name: str) -> str:

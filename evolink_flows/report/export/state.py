@@ -2,21 +2,24 @@
 
 import gzip
 import hashlib
-import tempfile
 import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from evolink_flows.core.database import TemporaryDatabase
 from evolink_flows.core.errors import BusyError, InputError
 from evolink_flows.ledger import codec
+from evolink_flows.report.export.columns import MetadataColumns
 from evolink_flows.storage import Store
 from evolink_flows.storage.hashing import compute_object_hash
+from evolink_flows.storage.temporary_files import open_temporary_file
 
 STATE_PREFIX = f"{codec.ROOT}/export/"
-_FORMAT = 1
+_FORMAT = 2
+"""Format 1 has every prompt and cell, and no `row_id`."""
 
 
 class ExportedFile(msgspec.Struct, frozen=True):
@@ -31,10 +34,18 @@ class ExportedFile(msgspec.Struct, frozen=True):
     source_sha256: str
     is_tagged: bool
     metadata: dict[str, Any] | None
-    """Its row of the metadata file. None once the result is no longer current."""
+    """Its row of the metadata file. None once the file is stale."""
     sha256: str | None = None
     """Of the copy. None marks a write-ahead intent: the copy may or may not have been made."""
     size: int = 0
+    row_id: str = ""
+    row_attempt_id: str | None = None
+    """Of the row's first generation. It identifies a row that has no id."""
+    file_index: int = 0
+    source_version: str | None = None
+    """`ObjectVersion.version` of the stored file when it was copied."""
+    version: str | None = None
+    """Likewise, of the copy."""
 
 
 class _Header(msgspec.Struct):
@@ -45,7 +56,8 @@ class _Header(msgspec.Struct):
 class ExportState:
     """A name has at most one completed record and one intent. Methods block, and are thread-safe but for `save`."""
 
-    def __init__(self, target: Store) -> None:
+    def __init__(self, target: Store, columns: MetadataColumns) -> None:
+        """Records of format 1 keep only `columns`, whichever export wrote them."""
         self.metadata_hashes: list[str] = []
         """Of the metadata files that exports wrote, or were about to."""
         self._target = target
@@ -55,8 +67,9 @@ class ExportState:
             "CREATE TABLE snapshot (record)"
         )
         self._number = self._find_last_number()
+        self.is_new = not self._number
         if self._number:
-            self._load_records()
+            self._load_records(columns)
 
     def find_file(self, name: str, *, is_intent: bool = False) -> ExportedFile | None:
         rows = self._database.execute(
@@ -107,7 +120,7 @@ class ExportState:
 
     def _write_records(self) -> None:
         key = _build_key(self._number + 1)
-        with tempfile.TemporaryFile() as file:
+        with open_temporary_file() as file:
             with gzip.GzipFile(fileobj=file, mode="wb", compresslevel=1, mtime=0) as stream:
                 stream.write(msgspec.json.encode(_Header(_FORMAT, self.metadata_hashes)) + b"\n")
                 # A copy, because a worker that turns an intent into a record could hide both from a cursor.
@@ -137,26 +150,29 @@ class ExportState:
         )
         return max((int(stem) for stem in stems if stem.isdecimal()), default=0)
 
-    def _load_records(self) -> None:
+    def _load_records(self, columns: MetadataColumns) -> None:
         key = _build_key(self._number)
-        with tempfile.TemporaryFile() as file:
+        with open_temporary_file() as file:
             file.writelines(self._target.stream(key))
             file.seek(0)
             try:
                 with gzip.open(file) as lines:
                     header = msgspec.json.decode(lines.readline(), type=_Header)
-                    if header.format != _FORMAT:
+                    if header.format > _FORMAT:
                         raise InputError(
                             f"A newer release exported to {self._target.location}. Upgrade evolink-flows."
                         )
                     for line in lines:
-                        self.put_file(msgspec.json.decode(line, type=ExportedFile))
+                        record = msgspec.json.decode(line, type=ExportedFile)
+                        if header.format == 1 and (row := record.metadata):
+                            record = replace(record, row_id=row["row_id"], metadata=columns.filter_row(row))
+                        self.put_file(record)
             except (gzip.BadGzipFile, EOFError, zlib.error, msgspec.DecodeError) as error:
                 raise InputError(
                     f"{self._target.location}/{key} is corrupt, so exported files cannot be told from yours. "
                     "Restore it, or export to an empty target."
                 ) from error
-        self.metadata_hashes, self._is_modified = header.metadata_hashes, False
+        self.metadata_hashes, self._is_modified = header.metadata_hashes, header.format < _FORMAT
 
 
 def _build_key(number: int) -> str:

@@ -7,6 +7,7 @@ import pytest
 
 from evolink_flows import InputError, export
 from evolink_flows.core.errors import BusyError, StorageError
+from evolink_flows.report.export.columns import MetadataColumns
 from evolink_flows.report.export.state import ExportState
 from evolink_flows.storage import open_store
 from evolink_flows.storage.local import LocalStore
@@ -29,13 +30,15 @@ NAMES = ["007.png", "008.png", "009.png"]
 
 
 def test_repeat_writes_nothing(destination, target, run_cli):
-    status, output = run_cli("export", destination, "--to", target, "--name", BY_SKU, "--json")
+    status, output = run_cli(
+        "export", destination, "--to", target, "--name", BY_SKU, "--metadata", "meta.sku", "--json"
+    )
     assert (status, json.loads(output)["copied_count"]) == (0, 3)
     assert list_names(target) == list(read_metadata(target)) == NAMES
     assert (target / "007.png").read_bytes() == get_stored_path(destination, "r0").read_bytes()
     assert read_metadata(target)["007.png"]["meta.sku"] == "007"
     before = snapshot_files(target)
-    report = export(destination, target, name=BY_SKU)
+    report = export(destination, target, name=BY_SKU, metadata="meta.sku")
     assert (report.copied_count, report.unchanged_count) == (0, 3)
     assert snapshot_files(target) == before
 
@@ -61,7 +64,8 @@ def test_rejected_result_leaves_metadata_and_is_deleted_on_request(destination, 
     assert list_names(target) == ["007.png", "009.png"]
     record_verdict(destination, "r1", "accept")
     report = export(destination, target, name=BY_SKU, accepted=True)
-    assert (report.copied_count, list(read_metadata(target))) == (1, ["008.png"])
+    assert (report.copied_count, report.waiting) == (1, ["007.png", "009.png"])
+    assert export(destination, target / "accepted", name=BY_SKU, accepted=True).copied_count == 1
 
 
 def test_user_files_are_never_replaced_or_deleted(destination, target):
@@ -130,7 +134,7 @@ def test_interrupted_export_resumes(destination, target, monkeypatch, iptc):
 
 
 def test_concurrent_export_is_refused(destination, target):
-    state = ExportState(open_store(str(target)))
+    state = ExportState(open_store(str(target)), MetadataColumns())
     export(destination, target)
     state.set_metadata_hashes(["other"])
     with pytest.raises(BusyError):
@@ -142,7 +146,9 @@ def test_last_copy_of_lost_file_is_kept(destination, target):
     export(destination, target, name=BY_SKU)
     get_stored_path(destination, "r0").unlink()
     report = export(destination, target, name="new/" + BY_SKU, delete=True)
-    assert (report.missing, report.stale, report.deleted) == (["new/007.png"], ["007.png"], NAMES[1:])
+    assert (report.missing, report.waiting, report.deleted) == (["new/007.png"], ["007.png"], NAMES[1:])
+    record_verdict(destination, "r0", "reject")
+    assert export(destination, target, name="new/" + BY_SKU, delete=True).stale == ["007.png"]
 
 
 def test_template_decides_on_unselected_candidates(service, tmp_path, target):
@@ -151,7 +157,8 @@ def test_template_decides_on_unselected_candidates(service, tmp_path, target):
     assert export(destination, target, name=BY_SKU, step="clip", delete=True).deleted == []
     assert list_names(target) == list(read_metadata(target)) == ["007.mp4", "007.png"]
     assert (target / "007.png").read_bytes() == get_stored_path(destination, "007/photo#1").read_bytes()
-    assert export(destination, target, name="{meta.sku}.png", step="clip").conflicts == ["007.png"]
+    export(destination, tmp_path / "plain", name="{meta.sku}", step="photo")
+    assert export(destination, tmp_path / "plain", name="{meta.sku}", step="clip").conflicts == ["007"]
     export(destination, tmp_path / "all")
     assert list_names(tmp_path / "all") == ["007_clip.mp4", "007_photo_1.png", "007_photo_2.png"]
     with pytest.raises(InputError, match="`step` must be one of photo, clip"):
@@ -190,6 +197,7 @@ def test_invalid_names_are_refused_before_any_write(service, tmp_path, target):
         ("{meta.metadata}", "reserved"),
         ("{meta.long}.{ext}", "longer than"),
         ("{meta.link}/{id}.{ext}", "symbolic link"),
+        ("{meta.sku}.JPG", r"has a \.png file"),
         ("{meta.absent}.{ext}", "has no value for"),
         ("{sku}.{ext}", "unknown placeholder"),
         ("../{id}.{ext}", "not a relative path"),
@@ -207,7 +215,7 @@ def test_invalid_names_are_refused_before_any_write(service, tmp_path, target):
 
 def test_metadata_format_changes_and_foreign_metadata_is_refused(destination, target):
     export(destination, target, name=BY_SKU)
-    export(destination, target, name=BY_SKU, format="parquet")
+    export(destination, target, name=BY_SKU, format="parquet", metadata="*")
     table = pyarrow.parquet.read_table(target / "metadata.parquet")
     assert (table["file_name"].to_pylist(), table["meta.sku"][0].as_py()) == (NAMES, "007")
     assert not (target / "metadata.jsonl").exists()

@@ -71,6 +71,8 @@ class Row(Struct, omit_defaults=True):
     reference_seconds: dict[str, float] | None = None
     """With `bindings`: the duration of each file in `references`, from which `media_seconds` is computed."""
     has_default_id: bool = False
+    former_input: dict[str, Any] | None = None
+    """By dotted name, the inputs that release 0.2.0 rendered differently. None for one that has a parent's value."""
 
     @property
     def files(self) -> list[Reference]:

@@ -8,20 +8,19 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 
 from evolink_flows.core.clock import DAY, Clock
-from evolink_flows.core.concurrency import PrioritySemaphore
 from evolink_flows.core.errors import CannotSubmitError, EvolinkFlowsError, StorageError, UploadQuotaError
-from evolink_flows.core.row import Reference
+from evolink_flows.core.row import Reference, Row
 from evolink_flows.engine.execution.run_state import ActivityMonitor, StopSignal
+from evolink_flows.engine.execution.upload_permits import UploadPermits
 from evolink_flows.engine.options import Options
 from evolink_flows.ledger.events import ReferenceUploaded, UploadDeleted
 from evolink_flows.ledger.ledger import Ledger
 from evolink_flows.providers.protocol import Provider
 from evolink_flows.storage import Store, StorePool
+from evolink_flows.transfer.object_keys import MEDIA_PREFIX
 
 MAX_UPLOADS_KEPT = 20
 """The quota belongs to the account, so a finished run leaves most of it free for other destinations."""
-_MAX_PREPARED_ROWS = 64
-"""How many generations may have their files uploaded ahead of their submission."""
 _EVICTION_BATCH_SIZE = 16
 _MAX_CONCURRENT_UPLOADS = 8
 _QUOTA_POLL_SECONDS = 0.1
@@ -45,6 +44,7 @@ class Uploader:
         options: Options,
         stop: StopSignal,
         activity: ActivityMonitor,
+        permits: UploadPermits,
         clock: Clock,
         log_message: Callable[[str, int], None],
     ) -> None:
@@ -67,13 +67,13 @@ class Uploader:
         self._forgotten_count = self._deleted_count = 0
         """Uploads that have been removed from the ledger, and from the provider as well."""
         self._has_reported_presign_fallback = False
-        self._row_semaphore = PrioritySemaphore(_MAX_PREPARED_ROWS)
+        self._permits = permits
         self._eviction_lock = asyncio.Lock()
         self._upload_semaphore = asyncio.Semaphore(_MAX_CONCURRENT_UPLOADS)
 
     @contextlib.asynccontextmanager
     async def lease_handles(
-        self, files: Sequence[Reference], priority: object
+        self, files: Sequence[Reference], priority: object, row: Row | None = None
     ) -> AsyncIterator[dict[str, str]]:
         """Yield each file's URL or asset id, by SHA-256.
 
@@ -82,7 +82,7 @@ class Uploader:
         if not files:
             yield {}
             return
-        async with self._row_semaphore.acquire(priority):
+        async with self._permits.acquire(row or Row("", "", {}), priority):
             handles = {file.sha256: url for file in files if (url := await self._presign_file(file))}
             uploaded = {file.sha256: file for file in files if file.sha256 not in handles}
             await self._lease_uploads(uploaded.values())
@@ -251,7 +251,10 @@ class Uploader:
         except StorageError as error:
             raise CannotSubmitError(str(error)) from error
         if content is None or hashlib.sha256(content).hexdigest() != file.sha256:
-            raise CannotSubmitError(
-                f"{file.location} is gone or has changed since the quote. Run again for a new quote."
+            # A run compares only the sizes of stored results, so it does not notice every edit.
+            is_result = store is self._ledger.store and key.startswith(MEDIA_PREFIX)
+            advice = (
+                "Run `verify --repair`, and then run again." if is_result else "Run again for a new quote."
             )
+            raise CannotSubmitError(f"{file.location} is gone or has changed since the quote. {advice}")
         return content

@@ -5,7 +5,9 @@ from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from evolink_flows.checks import build_check_request
 from evolink_flows.core.plan import Plan
+from evolink_flows.core.row import Row
 from evolink_flows.core.totals import Progress
 from evolink_flows.engine.execution.actions import Policy
 from evolink_flows.engine.execution.checker import Checker
@@ -21,6 +23,7 @@ from evolink_flows.engine.execution.rows import RowRunner
 from evolink_flows.engine.execution.run_state import ActivityMonitor, StopSignal
 from evolink_flows.engine.execution.sender import Sender
 from evolink_flows.engine.execution.submitter import Submitter
+from evolink_flows.engine.execution.upload_permits import UploadPermits
 from evolink_flows.engine.execution.uploader import Uploader
 from evolink_flows.engine.execution.work_queue import WorkQueue
 from evolink_flows.engine.interfaces import JobEnvironment
@@ -28,6 +31,7 @@ from evolink_flows.engine.options import Options
 from evolink_flows.engine.planning.dependencies import RowEvaluator
 from evolink_flows.engine.planning.pricer import Pricer
 from evolink_flows.ledger.ledger import Ledger
+from evolink_flows.providers import get_vendor
 from evolink_flows.providers.protocol import Account, Provider
 
 
@@ -96,6 +100,11 @@ def build_workers(inputs: RunInputs, stop: StopSignal, controller: ControllerPor
         *(controller.get_download_timeout, inputs.failing_since),
     )
 
+    def count_free_slots(row: Row) -> float:
+        request = build_check_request(get_vendor(provider.capabilities.vendor), row)
+        max_count = breaker.get_max_in_flight(row.model, has_expectations=request.has_expectations)
+        return max_count - in_flight.count_tasks(row.model)
+
     queue = uploader = purchaser = rows = None
     if inputs.coverage:
         submitter = Submitter(
@@ -109,7 +118,10 @@ def build_workers(inputs: RunInputs, stop: StopSignal, controller: ControllerPor
             lambda: controller.get_policy().circuits,
             controller.start_send,
         )
-        uploader = Uploader(ledger, provider, account.credential, options, stop, activity, clock, log)
+        permits = UploadPermits(count_free_slots)
+        uploader = Uploader(
+            ledger, provider, account.credential, options, stop, activity, permits, clock, log
+        )
         pricer = Pricer(provider, options, ledger.retry)
         purchaser = Purchaser(queue, uploader, pricer, poller, provider.capabilities, ledger.store, clock)
     reconciler = Reconciler(

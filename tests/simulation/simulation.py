@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import random
+import zlib
 
 import httpx
 
@@ -15,6 +16,7 @@ from evolink_flows.providers.evolink_mcp import MemoryTokenStore, Tokens
 from evolink_flows.providers.http import Http
 from evolink_flows.sandbox import Options, Request, Sandbox
 from evolink_flows.storage import ObjectInfo
+from evolink_flows.storage.protocol import ObjectVersion
 from tests.simulation.scheduler import Killed, SimulatedEventLoop, VirtualScheduler
 from tests.support.jobs import APPROVE, RecordingObserver, build_environment, read_results, run_job
 
@@ -163,6 +165,12 @@ class MemoryStore:
         self._record_step(f"list {prefix}")
         objects = self._simulation.objects
         return iter([ObjectInfo(key, len(body)) for key, body in objects.items() if key.startswith(prefix)])
+
+    def list_versions(self, prefix):
+        objects = self._simulation.objects
+        return (
+            ObjectVersion(key, size, str(zlib.crc32(objects[key]))) for key, size in self.list_objects(prefix)
+        )
 
     def list_prefixes(self, prefix):
         ends = ((key, key.find("/", len(prefix))) for key, _ in self.list_objects(prefix))

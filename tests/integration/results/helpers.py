@@ -34,13 +34,15 @@ def make_products(*skus, model="z-image-turbo"):
     ]
 
 
-def build_environment():
-    return jobs.build_environment(jobs.RecordingObserver(), f"run-{time.time_ns()}", time.time)
+def build_environment(decision=jobs.APPROVE):
+    return jobs.build_environment(jobs.RecordingObserver(decision), f"run-{time.time_ns()}", time.time)
 
 
-def run_rows(destination, rows, provider="evolink", **options):
+def run_rows(destination, rows, provider="evolink", decision=jobs.APPROVE, **options):
     store = open_store(str(destination))
-    return asyncio.run(jobs.run_job(store, Connection(provider).open(), build_environment(), rows, options))
+    return asyncio.run(
+        jobs.run_job(store, Connection(provider).open(), build_environment(decision), rows, options)
+    )
 
 
 def run_operation(destination, operation):

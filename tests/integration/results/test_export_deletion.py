@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from evolink_flows import InputError, export
+from evolink_flows.core.plan import ApprovalDecision
 from evolink_flows.storage import open_store
 from tests.integration.results.helpers import (
     BY_SKU,
@@ -34,9 +35,9 @@ def build_pipeline(step="photo", **settings):
     return {"id": "{sku}", "steps": {step: PIPELINE["steps"]["photo"] | settings}}
 
 
-def plan_rows(destination, rows, **options):
+def plan_rows(destination, rows):
     """Make `rows` the current plan, with a limit that buys nothing."""
-    run_rows(destination, rows, max_cost=0.0001, **options)
+    run_rows(destination, rows, decision=ApprovalDecision(approve=True, limit=1))
 
 
 def read_files(target):

@@ -25,7 +25,7 @@ from evolink_flows.providers import ProviderName
 from evolink_flows.storage import AwsSettings, open_store
 
 type Ids = str | Iterable[str]
-"""One generation id, or several."""
+"""The id of a result or a row, or several."""
 
 
 @overload
@@ -35,6 +35,7 @@ def redo(
     *,
     file: Location | None = None,
     status: Status | Iterable[Status] = (),
+    error: str | Iterable[str] = (),
     undo: Literal[False] = False,
     aws: AwsSettings | None = None,
     observer: JobObserver | None = None,
@@ -46,6 +47,7 @@ def redo(
     *,
     file: Location | None = None,
     status: Status | Iterable[Status] = (),
+    error: str | Iterable[str] = (),
     undo: Literal[True],
     aws: AwsSettings | None = None,
     observer: JobObserver | None = None,
@@ -56,6 +58,7 @@ def redo(
     *,
     file: Location | None = None,
     status: Status | Iterable[Status] = (),
+    error: str | Iterable[str] = (),
     undo: bool = False,
     aws: AwsSettings | None = None,
     observer: JobObserver | None = None,
@@ -63,10 +66,11 @@ def redo(
     """Mark generations for the next run to quote again. This buys nothing and deletes no file.
 
     Args:
-        ids: Generations of the latest manifest.
+        ids: Results or rows of the latest manifest. A row starts over from its first steps.
         file: A list of ids, or a table with an `id` column. If it has a `verdict` column, only rejections count.
             If it has an `attempt_id` column, a result that has been replaced since is left unchanged.
-        status: Select every generation with this status, or with one of these.
+        status: Select the results with this status, or with one of these, unless their row has a usable candidate.
+        error: Of those, select only the ones with this error code, or with one of these.
         undo: Remove the marks whose replacement has not been submitted: all of them, if nothing is selected.
 
     Raises:
@@ -75,9 +79,11 @@ def redo(
     named_ids, statuses = _list_values(ids), _list_values(status)
     if invalid := [each for each in statuses if each not in get_args(Status)]:
         raise InputError(f"`status` must be one of {', '.join(get_args(Status))}, got {invalid[0]!r}.")
+    if (error_codes := _list_values(error)) and (undo or not statuses):
+        raise InputError("An error code narrows the results of a status, so give a status too, and no undo.")
     if not (named_ids or statuses or file):
         if not undo:
-            raise InputError("Select the rows to redo: by id, by a file of ids, or by status.")
+            raise InputError("Select what to redo: by id, by a file of ids, or by status.")
         statuses = ["pending"]
     entries = load_ids(file, aws) if file else []
     selected_ids = [*named_ids, *(entry.id for entry in entries)]
@@ -92,7 +98,7 @@ def redo(
         async with open_destination(store, "redo", observer or JobObserver()) as opened:
             if undo:
                 return await undo_redo(opened, selected_ids, statuses)
-            return await redo_generations(opened, selected_ids, statuses, attempt_ids)
+            return await redo_generations(opened, selected_ids, statuses, attempt_ids, error_codes)
 
     return run_blocking(change_marks())
 
@@ -142,8 +148,8 @@ def review(
 
     Args:
         accept: Accept these results, even if they failed a check. `select: manual` uses the last one accepted.
-        reject: Reject these results. They stay in `media/`, and are passed to no later step or export.
-        clear: Remove the verdicts of these results.
+        reject: Reject these results or whole rows. They stay in `media/`, and reach no later step or export.
+        clear: Remove the verdicts of these results or rows.
         file: A table with the columns `id`, `verdict` and optionally `attempt_id`. It is applied first, in order.
         reviewer: The name to record. By default, the login name.
 
@@ -155,7 +161,7 @@ def review(
     for ids, verdict in groups:
         for generation_id in _list_values(ids):
             if verdicts.pop(generation_id, verdict) != verdict:
-                raise InputError(f"Row {format_ids([generation_id])} has two verdicts. Give it one.")
+                raise InputError(f"{format_ids([generation_id])} has two verdicts. Give it one.")
             verdicts[generation_id] = verdict
     if not (verdicts or file):
         raise InputError("Give the ids to accept, reject or clear, or a file of verdicts.")

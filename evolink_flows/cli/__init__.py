@@ -21,7 +21,7 @@ from evolink_flows.cli import (
     result_commands,
     sandbox,
 )
-from evolink_flows.cli.output import print_error
+from evolink_flows.cli.output import print_error, reserve_stdout_for_json
 from evolink_flows.core.errors import EvolinkFlowsError
 
 BAD_INPUT_STATUS = 2
@@ -96,6 +96,8 @@ def main() -> NoReturn:
     gc.set_threshold(100_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a prompt may be in a script that this terminal lacks
+    if sys.argv[1:2] in (["run"], ["plan"]) and "--json" in sys.argv:
+        reserve_stdout_for_json()
     try:
         sys.exit(execute(sys.argv[1:]))
     except BrokenPipeError:

@@ -39,7 +39,7 @@ def show_status(
     max_failed: a.MaxFailed = "0",
     json: a.Json = False,
 ) -> int:
-    """Rows, spend and the next deadline. Writes nothing.
+    """Results, spend and the next deadline. Writes nothing.
 
     Args:
         all: List every attempt ever submitted here, not only those of the latest manifest.
@@ -87,8 +87,8 @@ def review_results(
 
     Args:
         accept: Accept this result, even if it failed a check. May be repeated.
-        reject: Reject this result. May be repeated.
-        clear: Remove this result's verdict. May be repeated.
+        reject: Reject this result, or all results of this row. May be repeated.
+        clear: Remove the verdict of this result, or all of this row. May be repeated.
         file: A table with the columns id and verdict, such as the gallery's verdicts.csv.
     """
     result = api.review(dest, accept=accept, reject=reject, clear=clear, file=file, observer=StderrObserver())
@@ -150,37 +150,41 @@ def show_costs(
 def redo_rows(
     dest: a.Dest,
     /,
-    *id: Annotated[str, Parameter(help="Rows of the latest manifest.")],
+    *id: Annotated[str, Parameter(help="Results of the latest manifest, or whole rows.")],
     ids: a.File = None,
     status: Annotated[tuple[Status, ...], Parameter(metavar="STATUS")] = (),
+    error: Annotated[tuple[str, ...], Parameter(metavar="CODE")] = (),
     undo: bool = False,
     json: a.Json = False,
 ) -> None:
-    """Have the next run quote these rows again. Earlier files stay.
+    """Have the next run quote these results again. Earlier files stay.
 
     Args:
         ids: A file of ids, or the gallery's verdicts.csv, of which the rejections count.
-        status: Every row with this status, such as rejected.
-        undo: Remove the marks of these rows, or of all rows, unless the replacement has been submitted.
+        status: The results with this status, such as rejected, unless their row has a usable candidate.
+        error: With --status, only the results with this error code. May be repeated.
+        undo: Remove the marks of these results, or of all, unless the replacement has been submitted.
     """
     if undo:
-        restored = api.redo(dest, id, file=ids, status=status, undo=True, observer=StderrObserver())
+        restored = api.redo(
+            dest, id, file=ids, status=status, error=error, undo=True, observer=StderrObserver()
+        )
         _print_result(restored, render_undo_result(restored), json)
     else:
-        marked = api.redo(dest, id, file=ids, status=status, observer=StderrObserver())
+        marked = api.redo(dest, id, file=ids, status=status, error=error, observer=StderrObserver())
         _print_result(marked, render_redo_result(marked), json)
 
 
 def resolve_row(
     dest: a.Dest,
-    id: Annotated[str, Parameter(help="The row whose outcome is unknown.")],
+    id: Annotated[str, Parameter(help="The result whose outcome is unknown.")],
     /,
     *,
     task_id: Annotated[str, Parameter(help="Its task. `status` lists the likely ones.", metavar="TASK")],
     provider: a.RowsProvider = None,
     json: a.Json = False,
 ) -> None:
-    """Attach the task of a row whose outcome is unknown."""
+    """Attach the task of a result whose outcome is unknown."""
     result = api.resolve(dest, id, task_id=task_id, provider=provider, observer=StderrObserver())
     _print_result(result, render_resolve_result(result, dest), json)
 

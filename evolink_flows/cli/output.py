@@ -2,9 +2,10 @@
 
 import dataclasses
 import json
+import os
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TextIO
 
 from rich.console import Console
 from rich.text import Text
@@ -19,6 +20,7 @@ VERDICT_STYLES = frozendict(ok="green", skip="dim", FAIL="red")
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 _encode_json = json.JSONEncoder(separators=(",", ":")).encode
+_json_stream: TextIO | None = None
 
 
 def print_document(document: Document, console: Console = out) -> None:
@@ -36,15 +38,24 @@ def print_message(message: str, style: str = "", console: Console = out) -> None
     )
 
 
+def reserve_stdout_for_json() -> None:
+    """Send all other output to standard error: a user's code may print from any thread or subprocess."""
+    global _json_stream
+    sys.stdout.flush()
+    _json_stream = os.fdopen(os.dup(1), "w", encoding="utf-8")
+    os.dup2(2, 1)
+
+
 def print_json(document: Any) -> None:
-    print(_encode_json(document), flush=True)
+    print(_encode_json(document), file=_json_stream, flush=True)
 
 
 def print_json_with_rows(document: dict[str, Any], rows: Iterable[Any], key: str = "rows") -> None:
     """Print `document` with `rows` as its last member, `key`, one row at a time."""
-    sys.stdout.write(_encode_json(document | {key: []}).removesuffix("]}"))
-    sys.stdout.writelines(("," if index else "") + _encode_json(row) for index, row in enumerate(rows))
-    print("]}", flush=True)
+    stream = _json_stream or sys.stdout
+    stream.write(_encode_json(document | {key: []}).removesuffix("]}"))
+    stream.writelines(("," if index else "") + _encode_json(row) for index, row in enumerate(rows))
+    print("]}", file=stream, flush=True)
 
 
 def print_error(message: str, *, as_json: bool) -> None:

@@ -88,7 +88,7 @@ class Terminal(Approver, JobObserver):
 
     def report_pricing(self, done: int, total: int) -> None:
         if done < total:
-            self._update_progress({"Pricing": (done, total, "")}, "rows")
+            self._update_progress({"Pricing": (done, total, "")}, "results")
 
     def report_progress(self, progress: Progress) -> None:
         plan = self._plan
@@ -106,7 +106,7 @@ class Terminal(Approver, JobObserver):
             for name, step in progress.steps.items()
             if step.total
         }
-        self._update_progress(bars, "rows" if plan and len(plan.spec.generations) == 1 else "results")
+        self._update_progress(bars, plan.spec.result_noun + "s" if plan else "results")
 
     def log_message(self, message: str, level: int = logging.INFO) -> None:
         with contextlib.suppress(OSError):  # A closed terminal must not fail paid work.

@@ -1,7 +1,7 @@
 """Amounts are whole numbers of a currency's smallest unit, so sums are exact."""
 
 import math
-from decimal import ROUND_HALF_UP, Decimal, InvalidOperation
+from decimal import ROUND_CEILING, ROUND_HALF_UP, Decimal, InvalidOperation
 from enum import StrEnum
 
 from evolink_flows.core.errors import InputError
@@ -39,19 +39,13 @@ class Currency(StrEnum):
         exact = number * UC_PER_USD if self is Currency.UC else number
         return math.ceil(exact) if round_up else math.floor(exact)
 
-    def format_spend(self, amount: int) -> str:
-        """Format a charge. Unlike a quote it rounds to the nearest step, and below a cent it has eight decimals."""
-        if self is Currency.CREDITS:
-            return self.format_amount(amount)
-        dollars = self.to_display_units(amount)
-        if 0 < dollars < Decimal("0.01"):
-            return f"${dollars.normalize():f}"
-        return f"${dollars.quantize(Decimal('0.0001' if 0 < dollars < 1 else '0.01'), ROUND_HALF_UP):,}"
-
     def format_amount(self, amount: int) -> str:
-        """Format `amount`, rounded up, so that the displayed value is sufficient as a limit."""
+        """Format a price, a charge or a limit: to the cent, or below a dollar to at least three digits.
+
+        It rounds up, so that no cost is understated, and a displayed price is sufficient as a limit.
+        """
         if self is Currency.CREDITS:
             return f"{amount:,} credit{'' if amount == 1 else 's'}"
-        decimal_places = 4 if 0 < amount < UC_PER_USD else 2
-        steps = -(-amount * 10**decimal_places // UC_PER_USD)
-        return f"${Decimal(steps).scaleb(-decimal_places):,.{decimal_places}f}"
+        dollars = Decimal(amount) / UC_PER_USD
+        decimal_places = max(4, 2 - dollars.adjusted()) if 0 < dollars < 1 else 2
+        return f"${dollars.quantize(Decimal(1).scaleb(-decimal_places), ROUND_CEILING):,f}"

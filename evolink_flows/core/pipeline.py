@@ -21,10 +21,6 @@ class StepSpec(Struct, frozen=True, omit_defaults=True):
     holds_results: bool = True
     """A result waits for the outcome of each check."""
 
-    def has_code(self, name: str, identity: str | None) -> bool:
-        """Ledger format 2 has no identities, so a missing one matches any."""
-        return identity is None or self.identities.get(name, identity) == identity
-
     def resolve_name(self, name: str, identity: str | None) -> str | None:
         """Return the current name for a stored outcome or selection, or None if it is of other code."""
         if identity is None:  # Ledger format 2 has no identities, so a missing one matches any.
@@ -63,6 +59,11 @@ class PipelineSpec(Struct, frozen=True):
     steps: dict[str, StepSpec]
     generations: tuple[GenerationSpec, ...]
     """In topological order: a parent's index is below its child's."""
+
+    @property
+    def result_noun(self) -> str:
+        """What messages call a generation: `row` only if each row of the table has one."""
+        return "row" if len(self.generations) == 1 else "result"
 
     def list_selection_groups(self) -> dict[str, tuple[int, ...]]:
         """Return the indexes of the generations of each step that passes on one result, in topological order."""

@@ -11,6 +11,8 @@ Status = Literal[
     "pending", "blocked", "running", "undelivered", "pending_checks", "stored", "rejected", "failed", "expired",
     "unknown",
 ]  # fmt: skip
+REPLACEABLE_STATUSES: tuple[Status, ...] = ("rejected", "failed", "expired")
+"""A result with one of these needs no replacement if its row has a usable candidate."""
 Verdict = Literal["accept", "reject"]
 
 DEFAULT_STEP_NAME = "generate"
@@ -35,6 +37,8 @@ class StoredFile(Struct, frozen=True, omit_defaults=True):
     """Of an image's decoded pixels, or of a video's sampled frames. Metadata does not change it."""
     has_transparency: bool | None = None
     """Whether an image has a pixel that is not opaque. None if unknown."""
+    original_sha256: str | None = None
+    """Set if the file was edited after it was stored: the hash of what was generated."""
 
     @property
     def content_hash(self) -> str:
@@ -54,7 +58,7 @@ class CheckOutcome(Struct, frozen=True, omit_defaults=True):
 
 
 class EarlierAttempt(Struct, frozen=True):
-    """An attempt at a generation that a later attempt or a `redo` has superseded."""
+    """An attempt at a generation that a later attempt, a `redo` or another parent has superseded."""
 
     attempt_id: str
     model: str
@@ -112,17 +116,22 @@ class Result(Struct):
     is_row_selected: bool = False
     """The step passes on one result a row, and this row has one."""
     has_usable_candidate: bool = False
-    """The step passes on one result a row, and this row has one that may be selected."""
+    """The row has a usable result that can stand in for this one."""
     is_selection_open: bool = False
     """It is selected by the step's rule, and a run that is still live may choose another."""
     references: list[Reference] = []
     earlier_attempts: list[EarlierAttempt] = []
     """Oldest first."""
     spent: int = 0
-    """The charge, or the reservation until there is a charge. It excludes `earlier_attempts`."""
-    retry_cost: int = 0
-    """The cost of the earlier attempts since the last `redo`."""
+    """The charges of its current tasks, or their reservations until then. It excludes `earlier_attempts`."""
+    is_shared: bool = False
+    """An earlier result of the table has the same task, and its charge."""
     has_pending_work: bool = False
     """A run with the same settings would quote it or run a check on it."""
     media_seconds: float | None = None
     """As the manifest gave it, for `failed.csv`."""
+
+    @property
+    def total_spent(self) -> int:
+        """What it adds to the spend on the current results."""
+        return self.spent + sum([attempt.cost for attempt in self.earlier_attempts])

@@ -12,15 +12,22 @@ class Reason(Struct):
     status: Status
     code: str
     message: str
+    """Of the first."""
     rows: int = 0
+    """The number of generations."""
     new: int | None = None
     """How many of them the run submitted. None outside a run, as for `status`."""
     ids: list[str] = []
     """The first few."""
+    messages: list[str] = []
+    """The message of each of `ids`."""
+    has_different_messages: bool = False
+    excused_count: int = 0
+    """How many need no replacement, because their row has a usable candidate."""
     retry_count: int = 0
     """How many of the failed or rejected ones the next run quotes without a `redo`."""
     redoable_count: int = 0
-    """How many others a `redo` could help: their input is valid, and their row has no selected result."""
+    """How many others a `redo` could help: their input is valid, and their row has no usable candidate."""
 
 
 class StepTotals(Struct):
@@ -32,6 +39,7 @@ class StepTotals(Struct):
 
 class ResultTotals(Struct):
     steps: dict[str, StepTotals] = {}
+    row_count: int = 0
     run: str | None = None
     """The run that `Reason.new` refers to."""
     is_provisional: bool = False
@@ -54,7 +62,7 @@ class StepProgress(Struct):
 
 
 class Progress(Struct, frozen=True):
-    """The generations that a run has finished so far, by step."""
+    """The generations that a run has finished so far, and what the run has spent, by step."""
 
     steps: dict[str, StepProgress]
     currency: Currency

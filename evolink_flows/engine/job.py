@@ -169,6 +169,7 @@ class Job:
         summary = build_summary(destination.location, totals, state, self._clock(), currency, run)
         summary.max_failure_count = self.options.compute_max_failures(summary.generation_count)
         summary.stop, summary.refusal = destination.finalization_error or session.stop, self.refusal
+        summary.is_partial = self.plan is not None and self.plan.is_partial
         summary.is_plan_missing = self._source is not None and self.plan is None
         summary.is_collection, summary.are_reports_current = (
             self._is_collection,

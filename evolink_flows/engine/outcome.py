@@ -21,11 +21,12 @@ from evolink_flows.core.money import Currency
 from evolink_flows.core.result import Status
 from evolink_flows.core.text import format_count
 from evolink_flows.core.totals import Reason, ResultTotals, StepTotals
+from evolink_flows.ledger.spend import sum_spend
 from evolink_flows.ledger.state import LedgerState
 
 RESULT_URL_TTL_SECONDS = DAY
 _EXAMPLE_ID_COUNT = 3
-_PAID_AND_NOT_STORED = ("running", "undelivered", "expired", "unknown")
+PAID_AND_NOT_STORED: tuple[Status, ...] = ("running", "undelivered", "expired", "unknown")
 
 type StopCode = Literal[
     "limit", "unpriced", "budget", "account", "price", "unknown", "model", "max_in_flight", "storage", "service",
@@ -74,7 +75,13 @@ class Summary:
     destination: str
     counts: dict[Status, int]
     spent: dict[Currency, int]
-    """For the generations counted, whichever run bought them. A reservation counts until it is charged."""
+    """On the results counted and their earlier attempts, in any run. A reservation counts until it is charged."""
+    destination_spent: dict[Currency, int] = field(default_factory=dict)
+    """On every task at the destination, also those of inputs that were edited and of rows that have left."""
+    row_count: int = 0
+    """The rows of the table that the counted results belong to."""
+    is_partial: bool = False
+    """The counts are of a partial run's rows, and the destination may have others."""
     steps: dict[str, StepTotals] = field(default_factory=dict)
     provisional: bool = False
     reasons: list[Reason] = field(default_factory=list)
@@ -87,7 +94,8 @@ class Summary:
     next_deadline: float | None = None
     submitted_task_count: int = 0
     """Tasks that this run paid for, or may have."""
-    run_cost: int = 0
+    run_spent: dict[Currency, int] = field(default_factory=dict)
+    """On the tasks that this run submitted."""
     stop: StopReason | None = None
     refusal: str | None = None
     """Why a quote was not approved."""
@@ -104,6 +112,15 @@ class Summary:
     @property
     def generation_count(self) -> int:
         return sum(self.counts.values())
+
+    @property
+    def run_cost(self) -> int:
+        """`run_spent` in the run's one currency."""
+        return sum(self.run_spent.values())
+
+    @property
+    def result_noun(self) -> str:
+        return "row" if self.row_count == self.generation_count else "result"
 
     @property
     def stopped(self) -> str | None:
@@ -145,6 +162,11 @@ class Summary:
 
     def as_json(self) -> dict[str, Any]:
         document = _format_totals(self.counts, self.spent) | {"stopped": self.stopped}
+        document |= {
+            f"destination_spent_{currency}": amount
+            for currency, amount in self.destination_spent.items()
+            if amount != self.spent.get(currency, 0)
+        }
         steps = {name: _format_totals(step.counts, step.spent) for name, step in self.steps.items()}
         optional = {
             "steps": len(steps) > 1 and steps,
@@ -199,12 +221,14 @@ def build_summary(
     reasons = totals.reasons
     if totals.run != run:
         reasons = [replace(reason, new=None if run is None else 0) for reason in reasons]
-    warnings = [f"{warning} (rows: {count:,})" for warning, count in totals.warning_counts.items()]
-    if at_risk and not any(status in counts for status in _PAID_AND_NOT_STORED):
+    warnings = [
+        f"{warning} ({format_count(count, 'result')})" for warning, count in totals.warning_counts.items()
+    ]
+    if at_risk and not any(status in counts for status in PAID_AND_NOT_STORED):
         ids = ", ".join(attempt.item.row.id for attempt in at_risk[:_EXAMPLE_ID_COUNT])
         warnings.append(
-            f"Paid for under an earlier manifest and not stored: {format_count(len(at_risk), 'row')}, such as "
-            f"{ids}. `evolink-flows status --all` lists them."
+            f"Paid for under an earlier manifest and not stored: {format_count(len(at_risk), 'result')}, such as "
+            f"{ids}."
         )
     return Summary(
         destination=destination,
@@ -219,7 +243,9 @@ def build_summary(
         at_risk=len(at_risk),
         next_deadline=min((deadline for deadline in deadlines if deadline > now), default=None),
         submitted_task_count=usage.paid_task_count,
-        run_cost=usage.cost,
+        run_spent=sum_spend(state, run) if run else {},
+        destination_spent=sum_spend(state),
+        row_count=totals.row_count,
         warnings=warnings,
         suspected_duplicates=sorted(state.duplicate_task_ids),
     )

@@ -11,6 +11,7 @@ from evolink_flows.core.plan import ApprovedPlan, Plan
 from evolink_flows.engine.destination import Destination
 from evolink_flows.engine.execution.controller import Controller, list_recoverable_attempts
 from evolink_flows.engine.execution.coverage import compute_coverage
+from evolink_flows.engine.execution.progress import ProgressCounter
 from evolink_flows.engine.execution.wiring import RunInputs
 from evolink_flows.engine.operations import charges, duplicates
 from evolink_flows.engine.operations.recheck import iter_recheck_events
@@ -41,6 +42,13 @@ class JobSession:
         self._options = options
         self._clock = destination.environment.clock
         self._get_time = asyncio.get_running_loop().time
+        self._progress = ProgressCounter(
+            destination.ledger,
+            destination.environment.run,
+            provider.capabilities.currency,
+            destination.publish_progress,
+        )
+        destination.ledger.listeners.append(self._progress.record_transition)
         self._remaining_seconds = options.timeout or math.inf
         self._failing_since: dict[tuple[str, str], float] = {}
         self._disabled_models: dict[str, str] = {}
@@ -147,6 +155,7 @@ class JobSession:
             self.suspected_duplicates += await duplicates.record_duplicates(ledger, self._provider, account)
         except (ServiceError, AuthenticationError) as error:
             self.warnings.append(f"The ledger could not be compared with the account's tasks: {error}")
+        self._progress.publish_progress()
 
     @contextlib.asynccontextmanager
     async def open_controller(
@@ -163,6 +172,7 @@ class JobSession:
             self._validate_approval(work)
             evaluator = RowEvaluator(work.plan, ledger, self._clock)
             coverage = await asyncio.to_thread(compute_coverage, work, ledger, evaluator)
+        await asyncio.to_thread(self._progress.load_counts, plan, coverage)
         controller = Controller(
             RunInputs(
                 ledger=ledger,
@@ -177,7 +187,7 @@ class JobSession:
                 timeout_seconds=self._remaining_seconds if timeout_seconds is None else timeout_seconds,
                 failing_since=self._failing_since,
                 disabled_models=self._disabled_models,
-                report_progress=destination.publish_progress,
+                progress=self._progress,
             )
         )
         self.has_started, self._is_recovery_incomplete, started_at = True, False, self._get_time()

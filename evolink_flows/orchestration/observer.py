@@ -78,7 +78,7 @@ class PrefectObserver(JobObserver):
             self._delegate.report_pricing(done, total)
         if done < total and time.monotonic() - self._pricing_logged_at >= PRICING_LOG_INTERVAL_SECONDS:
             self._pricing_logged_at = time.monotonic()
-            self._logger.info("Priced %s of %s rows.", f"{done:,}", f"{total:,}")
+            self._logger.info("Priced %s of %s results.", f"{done:,}", f"{total:,}")
 
     def report_progress(self, progress: Progress) -> None:
         self._progress = progress
@@ -114,7 +114,8 @@ def format_progress(progress: Progress) -> str:
     """Return Markdown with the totals and, for a pipeline, one list item for each step."""
 
     def format_counts(counts: Progress | StepProgress) -> str:
-        return f"{counts.done:,} of {counts.total:,} done, {progress.currency.format_amount(counts.spent)} spent."
+        spent = progress.currency.format_amount(counts.spent)
+        return f"{counts.done:,} of {counts.total:,} done, {spent} spent by this run."
 
     steps = progress.steps.items() if progress.steps.keys() != {DEFAULT_STEP_NAME} else ()
     return "\n".join(

@@ -111,7 +111,7 @@ class CostReport(Displayable):
             [
                 *("(none)" if key is None else UntrustedText(key, 80) for key in group.keys),
                 f"{group.row_count:,}",
-                *(currency.format_spend(group.amounts[status, currency]) for status, currency in columns),
+                *(currency.format_amount(group.amounts[status, currency]) for status, currency in columns),
             ]
             for group in self._groups
         ]
@@ -119,13 +119,19 @@ class CostReport(Displayable):
         header: Cells = [
             name.capitalize() if name in GROUP_COLUMNS else UntrustedText(name, 60) for name in self.by
         ]
-        header += ["Rows", *map(str.capitalize, statuses)]
-        spent = " and ".join(currency.format_spend(amount) for currency, amount in self.spent.items())
+        header += ["Results", *map(str.capitalize, statuses)]
+        spent = " and ".join(currency.format_amount(amount) for currency, amount in self.spent.items())
         document = Document(
-            f"Spent {spent} on {format_count(total.row_count, 'row')}.",
+            f"Spent {spent} on {format_count(total.row_count, 'result')}, superseded ones included.",
             [Table(header, rows, numeric_columns=range(len(self.by), len(header)))],
         )
         document.blocks += [[text] for status, text in _STATUS_DESCRIPTIONS.items() if status in statuses]
+        if "unsettled" in statuses:
+            committed = " and ".join(
+                currency.format_amount(amount + total.amounts["unsettled", currency])
+                for currency, amount in self.spent.items()
+            )
+            document.add_paragraph(f"Spent and unsettled together, as `status` counts them: {committed}.")
         if total.unpriced_count:
             document.add_paragraph(
                 f"These amounts omit {format_count(total.unpriced_count, 'task')} of unknown price."
@@ -179,7 +185,7 @@ def _render_models(models: Sequence[ModelStatistics]) -> list[Line | Table]:
     def format_cost(statistics: ModelStatistics) -> str:
         if (cost := statistics.cost_per_kept_result) is None:
             return "unknown" if statistics.kept_count else "none kept"
-        return statistics.currency.format_spend(cost) + (" or more" if statistics.unknown_cost_count else "")
+        return statistics.currency.format_amount(cost) + (" or more" if statistics.unknown_cost_count else "")
 
     rows: list[Cells] = [
         [

@@ -10,7 +10,8 @@ from msgspec import Struct
 from evolink_flows.core.money import Currency
 from evolink_flows.core.result import Result, Status
 
-_FINISHED_STATUSES = frozenset({"stored", "rejected", "failed", "expired", "unknown"})
+_FINISHED_STATUSES = frozenset({"stored", "pending_checks", "rejected", "failed", "expired", "unknown"})
+_DELIVERED_STATUSES: tuple[Status, ...] = ("stored", "pending_checks", "rejected")
 
 
 class ModelStatistics(Struct, frozen=True):
@@ -77,7 +78,7 @@ class ModelStatisticsAccumulator:
                 totals = self._get_totals(result, attempt.model)
                 totals.add_attempt(attempt.status, attempt.cost, attempt.generation_seconds)
                 totals.unknown_cost_count += attempt.status == "unknown" and not attempt.cost
-        if result.status in _FINISHED_STATUSES:
+        if result.status in _FINISHED_STATUSES and not result.is_shared:
             totals = self._get_totals(result, result.model)
             totals.add_attempt(result.status, result.spent, result.generation_seconds)
             totals.unknown_cost_count += (
@@ -98,7 +99,7 @@ class ModelStatisticsAccumulator:
                 attempt_count=totals.status_counts.total(),
                 kept_count=totals.kept_count,
                 failed_count=totals.status_counts["failed"],
-                delivered_count=totals.status_counts["stored"] + totals.status_counts["rejected"],
+                delivered_count=sum(totals.status_counts[status] for status in _DELIVERED_STATUSES),
                 rejected_count=totals.status_counts["rejected"],
                 cost=totals.cost,
                 unknown_cost_count=totals.unknown_cost_count,

@@ -45,15 +45,15 @@ def format_report_header(report: ProbeReport) -> str:
 
 def format_report_footer(report: ProbeReport) -> str:
     counts = Counter(outcome.verdict for outcome in report.outcomes)
-    spend, format_spend = report.spend, report.currency.format_spend
+    spend, format_amount = report.spend, report.currency.format_amount
     lines = [
         f"{'Interrupted. ' if report.is_interrupted else ''}"
         f"{counts['ok']} passed, {counts['FAIL']} failed, {counts['skip']} skipped."
     ]
     if spend.charged or not spend.unsettled_count:
-        lines.append(f"Charged: {format_spend(spend.charged)}.")
+        lines.append(f"Charged: {format_amount(spend.charged)}.")
     if spend.unsettled_count:
-        amount = "an unknown amount" if spend.unsettled is None else format_spend(spend.unsettled)
+        amount = "an unknown amount" if spend.unsettled is None else format_amount(spend.unsettled)
         lines.append(
             f"May {'also ' if spend.charged else ''}have been charged: {amount}, for "
             f"{format_count(spend.unsettled_count, 'request')} with no reported charge. See the service's dashboard."

@@ -88,7 +88,7 @@ def build_provenance(lineage: Lineage) -> Provenance:
 
 def _format_lines(provenance: Provenance, indent: str) -> Iterator[str]:
     cost = (
-        provenance.currency.format_spend(provenance.cost)
+        provenance.currency.format_amount(provenance.cost)
         if provenance.cost or provenance.is_cost_final
         else None
     )

@@ -37,8 +37,8 @@ def render_quote(plan: Plan, *, is_brief: bool = False, can_expire: bool = True)
     document.add_paragraph(*_describe_reasons(plan))
     if example := diff.reused_example:
         document.add_paragraph(
-            f"Not bought, because a stored result with equal input is reused: {format_count(diff.reused_count, 'row')}"
-            ", such as ",
+            f"Not bought, because a stored result with equal input is reused: "
+            f"{format_count(diff.reused_count, plan.spec.result_noun)}, such as ",
             *(
                 UntrustedText(example[0], 40),
                 ", which takes the result of ",
@@ -55,7 +55,7 @@ def render_quote(plan: Plan, *, is_brief: bool = False, can_expire: bool = True)
     if example := diff.identical_example:
         document.add_paragraph(
             "Identical to an earlier row, and bought separately: ",
-            f"{format_count(diff.identical_count, 'row')}, such as ",
+            f"{format_count(diff.identical_count, plan.spec.result_noun)}, such as ",
             *(UntrustedText(example[0], 40), " and ", UntrustedText(example[1], 40), "."),
         )
     if not is_brief:
@@ -88,7 +88,7 @@ def format_headline(plan: Plan) -> str:
     if not plan.pending_count:
         return "Nothing to buy."
     verb = "Pilot: generate" if plan.after_pilot else "Generate"
-    action = f"{verb} {format_count(plan.pending_count, _get_noun(plan))}"
+    action = f"{verb} {format_count(plan.pending_count, plan.spec.result_noun)}"
     if quote.unpriced_count and not quote.total:
         return f"{action} at an unknown price."
     if quote.unpriced_count:
@@ -96,10 +96,6 @@ def format_headline(plan: Plan) -> str:
         return f"{action} for {format_amount(quote.total)}, {unknown}."
     retries = f", or at most {format_amount(quote.max_amount)}" if quote.max_amount > quote.budgeted else ""
     return f"{action} for {'about ' if quote.budgeted > quote.total else ''}{format_amount(quote.total)}{retries}."
-
-
-def _get_noun(plan: Plan) -> str:
-    return "row" if len(plan.spec.generations) == 1 else "result"
 
 
 def _render_lines(plan: Plan, max_count: int | None) -> Table:
@@ -127,7 +123,7 @@ def _render_lines(plan: Plan, max_count: int | None) -> Table:
         rows.append(
             ["", "others", f"{sum(line.generation_count for line in others):,}", format_cost(others), ""]
         )
-    header = ["Step", "Model", f"{_get_noun(plan).capitalize()}s", "Cost", "Price"]
+    header = ["Step", "Model", f"{plan.spec.result_noun.capitalize()}s", "Cost", "Price"]
     if len(step_names) == 1:
         return Table(header[1:], [row[1:] for row in rows], numeric_columns=[1, 2])
     return Table(header, rows, numeric_columns=[2, 3])
@@ -151,7 +147,6 @@ def _describe_reasons(plan: Plan) -> Cells:
         (counts["new"], ["new"]),
         (counts["changed"], ["changed (", *join_values(fields, 30), ")"]),
         (counts["upstream"], ["because a parent changed"]),
-        (diff.dropped_count, ["no longer listed"]),
         (counts["redo"], ["redo"]),
         (counts["retry"], ["to try again"]),
         (counts["rejected"], ["rejected, with attempts left"]),
@@ -163,7 +158,8 @@ def _describe_reasons(plan: Plan) -> Cells:
     ):
         if count:
             parts += [", ", f"{count:,} ", *label]
-    return [f"{_get_noun(plan).capitalize()}s: ", *parts[1:], "."]
+    dropped = f" No longer listed: {format_count(diff.dropped_count, 'row')}." if diff.dropped_count else ""
+    return [f"{plan.spec.result_noun.capitalize()}s: ", *parts[1:], f".{dropped}"]
 
 
 def _add_limit(document: Document, plan: Plan) -> None:
@@ -173,31 +169,32 @@ def _add_limit(document: Document, plan: Plan) -> None:
     if quote.max_amount > quote.budgeted:
         sentences.append("What exceeds the total is spent only on further attempts and fallbacks.")
     if quote.budgeted > quote.total:
-        sentences.append("Rows priced by tokens count 1.5 times, as they settle on real usage.")
+        sentences.append("A price by tokens counts 1.5 times, as it settles on real usage.")
     if quote.unpriced_count:
         condition = (
             "only if you give a limit" if plan.max_cost is None else "one at a time, within that limit"
         )
         sentences.append(
-            f"Without a full price: {format_count(quote.unpriced_count, 'row')}, bought {condition}."
+            f"Without a full price: {format_count(quote.unpriced_count, plan.spec.result_noun)}, bought {condition}."
         )
     if quote.search_count:
         sentences.append(
-            f"Web or image search is on in {format_count(quote.search_count, 'row')}; each search is billed."
+            f"Web or image search is on in {format_count(quote.search_count, plan.spec.result_noun)}; "
+            "each search is billed."
         )
     if sentences:
         document.add_paragraph(" ".join(sentences))
 
 
 def _add_pilot(document: Document, plan: Plan, max_rows: int) -> None:
-    format_amount, format_spend = plan.currency.format_amount, plan.currency.format_spend
+    format_amount = plan.currency.format_amount
     if rest := plan.after_pilot:
         price = (
             f"{format_amount(rest.amount)}{' or more' if rest.unpriced_count else ''}"
             if rest.amount
             else "price unknown"
         )
-        count = format_count(rest.generation_count, _get_noun(plan))
+        count = format_count(rest.generation_count, plan.spec.result_noun)
         document.add_paragraph(f"You will then be asked again for the other {count} ({price}).")
     if not (results := plan.pilot_results):
         return
@@ -210,17 +207,17 @@ def _add_pilot(document: Document, plan: Plan, max_rows: int) -> None:
             sum(getattr(result, name) for result in compared) for name in ("charged", "estimated")
         )
         comparison = (
-            f" {len(compared)} that were quoted at {format_spend(quoted)} cost {format_spend(charged)}."
+            f" {len(compared)} that were quoted at {format_amount(quoted)} cost {format_amount(charged)}."
         )
-    spent = format_spend(sum(result.spent + result.retry_cost for result in results))
+    spent = format_amount(sum(result.total_spent for result in results))
     document.add_paragraph(
-        f"The pilot stored {stored_count} of {len(results)} rows for {spent}.{comparison} See ",
+        f"The pilot stored {stored_count} of {len(results)} {plan.spec.result_noun}s for {spent}.{comparison} See ",
         CodeSpan(f"{plan.destination}/index.html"),
     )
     rows: list[Cells] = [
         [
             *(UntrustedText(result.id, 40), UntrustedText(result.model, 40), result.status),
-            "not yet known" if result.charged is None else format_spend(result.charged),
+            "not yet known" if result.charged is None else format_amount(result.charged),
             UntrustedText(
                 result.files[0].path if result.files else result.error.message if result.error else "", 120
             ),
@@ -229,7 +226,11 @@ def _add_pilot(document: Document, plan: Plan, max_rows: int) -> None:
     ]
     if rows:
         document.blocks.append(
-            Table(["Pilot row", "Model", "Status", "Real cost", "File"], rows, numeric_columns=[3])
+            Table(
+                [f"Pilot {plan.spec.result_noun}", "Model", "Status", "Real cost", "File"],
+                rows,
+                numeric_columns=[3],
+            )
         )
 
 

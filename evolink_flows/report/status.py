@@ -30,7 +30,8 @@ def iter_attempt_lines(attempts: Iterable[Result]) -> Iterator[str]:
 
 
 def format_progress(progress: Progress) -> str:
-    line = f"{progress.done:,} of {progress.total:,} finished, {progress.currency.format_spend(progress.spent)} spent"
+    spent = progress.currency.format_amount(progress.spent)
+    line = f"{progress.done:,} of {progress.total:,} finished, {spent} spent by this run"
     steps = [
         f"{UntrustedText(name, 60)} {step.done:,} of {step.total:,}" for name, step in progress.steps.items()
     ]
@@ -39,31 +40,36 @@ def format_progress(progress: Progress) -> str:
 
 def describe_unknown_outcomes(outcomes: Sequence[UnknownOutcome], destination: str) -> Iterator[Line]:
     if outcomes:
-        yield [f"Of unknown outcome: {format_count(len(outcomes), 'row')}."]
+        yield [f"Of unknown outcome: {format_count(len(outcomes), 'result')}."]
     for outcome in outcomes:
         label: Cells = [UntrustedText(outcome.id, 80), " (", UntrustedText(outcome.model, 60)]
         label.append(f", submitted {format_timestamp(outcome.submitted_at)})")
-        if task_ids := outcome.candidate_task_ids:
-            yield [*label, " may be ", *join_values(task_ids[:_MAX_LISTED_IDS], 128)]
-        else:
-            yield [*label, "" if task_ids is None else " has no likely task in the account's history."]
-    if any(outcome.candidate_task_ids != [] for outcome in outcomes):
-        yield [
-            "Check the task in the vendor's dashboard, then run ",
-            build_command(destination, "resolve", "ID --task-id TASK"),
-        ]
-    # Only the account's history can show that a redo does not pay twice.
-    if any(outcome.candidate_task_ids == [] for outcome in outcomes):
-        yield [
-            "If a row is still unknown after collect, and the vendor's dashboard has no task for it either, run ",
-            build_command(destination, "redo", "ID"),
-        ]
+        if outcome.candidate_task_ids is None:
+            yield [*label, ": find its task in the vendor's dashboard, and attach it with `resolve`."]
+        elif not outcome.candidate_task_ids:
+            # Only the account's history can show that a redo does not pay twice.
+            yield [
+                *label,
+                " has no likely task in the account's history. If it is still unknown after `collect`, "
+                "and the vendor's dashboard has no task for it either, run ",
+                build_command(destination, "redo", ids=[outcome.id]),
+            ]
+        for task_id in (outcome.candidate_task_ids or [])[:_MAX_LISTED_IDS]:
+            yield [
+                *(
+                    *label,
+                    " may be ",
+                    UntrustedText(task_id, 128),
+                    ". If the vendor's dashboard confirms that, run ",
+                ),
+                build_command(destination, "resolve", f"--task-id={task_id}", ids=[outcome.id]),
+            ]
 
 
 def render_resolve_result(result: ResolveResult, destination: str) -> Document:
     document = Document("Resolved.")
     document.add_paragraph(
-        *("Row ", UntrustedText(result.id, 80), " now has task ", UntrustedText(result.task_id)),
+        *("Result ", UntrustedText(result.id, 80), " now has task ", UntrustedText(result.task_id)),
         *(". To store it, run ", build_command(destination, "collect")),
     )
     return document
@@ -71,8 +77,9 @@ def render_resolve_result(result: ResolveResult, destination: str) -> Document:
 
 def render_redo_result(result: RedoResult) -> Document:
     return _render_id_lists(
-        f"Marked {format_count(len(result.marked), 'row')} for the next run to quote again.",
+        f"Marked {format_count(len(result.marked), 'result')} for the next run to quote again.",
         ("Already due, so not marked", result.already_due),
+        ("Not marked, because the row has a usable candidate", result.not_needed),
         ("Replaced since the file was saved, so not marked", result.already_replaced),
         ("May be paid twice, because the earlier submission may still have a result", result.may_pay_twice),
         ("A fixed seed will likely buy the same result again; change it for", result.fixed_seed),
@@ -81,7 +88,7 @@ def render_redo_result(result: RedoResult) -> Document:
 
 def render_undo_result(result: UndoResult) -> Document:
     return _render_id_lists(
-        f"Removed the redo mark of {format_count(len(result.restored), 'row')}.",
+        f"Removed the redo mark of {format_count(len(result.restored), 'result')}.",
         ("Not marked, or the replacement has been submitted", result.not_pending),
     )
 
@@ -109,6 +116,6 @@ def _build_attempt_cells(result: Result) -> Cells:
         UntrustedText(result.id, 80),
         UntrustedText(result.model, 60),
         result.status,
-        "unknown" if is_cost_unknown else result.currency.format_spend(result.spent),
+        "unknown" if is_cost_unknown else result.currency.format_amount(result.spent),
         UntrustedText(result.files[0].path if result.files else result.task_id or ""),
     ]

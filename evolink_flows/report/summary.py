@@ -1,17 +1,29 @@
 """Render a `Summary`: what happened, where the files are, and what to do next."""
 
 import shlex
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 
 from evolink_flows.core.clock import format_timestamp
 from evolink_flows.core.money import Currency
 from evolink_flows.core.result import Status
 from evolink_flows.core.text import format_count
-from evolink_flows.engine.outcome import Summary
+from evolink_flows.engine.outcome import PAID_AND_NOT_STORED, Outcome, Summary
 from evolink_flows.report.document import Cells, CodeSpan, Document, Line, Table, UntrustedText, join_values
 
 _MAX_REASONS = 12
 _MAX_LISTED_DUPLICATES = 10
+_STATUS_DESCRIPTIONS = frozendict(
+    pending="{} not bought",
+    blocked="{} blocked by a parent",
+    running="{} still running",
+    undelivered="{} not downloaded",
+    pending_checks="{} waiting for a check",
+    rejected="{} rejected",
+    failed="failed",
+    expired="expired",
+    unknown="{} of unknown outcome",
+)
 
 
 def render_summary(summary: Summary, *, can_advise_status: bool = True) -> Document:
@@ -20,6 +32,14 @@ def render_summary(summary: Summary, *, can_advise_status: bool = True) -> Docum
         document.add_paragraph(
             "Run ", UntrustedText(summary.live_run, 80), " is working on this destination now."
         )
+    if summary.is_partial and summary.exit_status != 3:
+        document.add_paragraph(
+            f"This is a partial run, and these figures are for its {format_count(summary.row_count, 'row')}. "
+            "For all rows, run ",
+            build_command(summary.destination, "status"),
+        )
+    if summary.outcome is Outcome.FAILED and not (summary.stop or summary.live_run):
+        document.add_paragraph(f"Not complete, because {_explain_failure(summary)}.")
     if summary.stop:
         document.add_paragraph("Stopped early: ", UntrustedText(summary.stop.message, 700))
     if summary.refusal:
@@ -40,9 +60,10 @@ def render_summary(summary: Summary, *, can_advise_status: bool = True) -> Docum
     if summary.live_run:
         document.add_paragraph("To follow it, run ", build_command(summary.destination, "status", "--watch"))
         return document
-    if summary.are_reports_current and (summary.counts.get("stored") or summary.counts.get("rejected")):
+    if summary.are_reports_current and summary.counts.keys() & {"stored", "pending_checks", "rejected"}:
         document.add_paragraph("The files, results.csv and index.html are in ", CodeSpan(summary.destination))
     document.blocks += _advise_on_paid_work(summary, can_advise_status)
+    document.blocks += _advise_on_pending_checks(summary)
     document.blocks += _advise_on_failures(summary)
     document.blocks += _advise_on_rejections(summary)
     document.blocks += _advise_on_unbought_work(summary)
@@ -52,35 +73,53 @@ def render_summary(summary: Summary, *, can_advise_status: bool = True) -> Docum
 def format_headline(summary: Summary) -> str:
     if summary.exit_status == 3:
         return "Nothing was bought."
-    stored_count, total = summary.counts.get("stored", 0), _count_rows(summary, summary.generation_count)
+    stored_count, total = summary.counts.get("stored", 0), _count_results(summary, summary.generation_count)
     others = _format_unstored_counts(summary, summary.counts)
     headline = f"{stored_count:,} of {total} stored{f' ({others})' if others else ''}."
     headline += (
-        f" Spent on them: {_format_spend(summary.spent)}{' (provisional)' if summary.provisional else ''}"
+        f" Spent on them: {_format_amounts(summary.spent)}{' (provisional)' if summary.provisional else ''}."
     )
-    if (
-        len(summary.spent) == 1
-        and summary.submitted_task_count
-        and summary.run_cost not in summary.spent.values()
+    if summary.submitted_task_count and summary.run_spent != summary.spent:
+        headline += f" This run: {_format_amounts(summary.run_spent)}."
+    if any(
+        amount != summary.spent.get(currency, 0) for currency, amount in summary.destination_spent.items()
     ):
-        headline += f". This run: {next(iter(summary.spent)).format_spend(summary.run_cost)}"
-    return f"{headline}."
+        headline += f" Whole destination: {_format_amounts(summary.destination_spent)}."
+    return headline
 
 
-def build_command(destination: str, name: str, arguments: str = "") -> CodeSpan:
-    return CodeSpan(f"evolink-flows {name} {shlex.quote(destination)} {arguments}".strip())
+def build_command(destination: str, name: str, *options: str, ids: Sequence[str] = ()) -> CodeSpan:
+    """Return a command that a shell runs as it is."""
+    separator = ["--"] if any(argument.startswith("-") for argument in ids) else []
+    return CodeSpan(shlex.join(["evolink-flows", name, destination, *options, *separator, *ids]))
 
 
-def _get_noun(summary: Summary) -> str:
-    return "result" if len(summary.steps) > 1 else "row"
+def _explain_failure(summary: Summary) -> str:
+    counts = Counter(summary.counts)
+    for reason in summary.reasons:
+        counts[reason.status] -= reason.excused_count
+    if summary.unpaid_failure_count <= summary.max_failure_count:
+        counts["failed"] -= summary.unpaid_failure_count
+    causes = [
+        f"{_count_results(summary, count)} {_STATUS_DESCRIPTIONS[status].format('is' if count == 1 else 'are')}"
+        for status, count in counts.items()
+        if count > 0 and status != "stored"
+    ]
+    if summary.at_risk and counts.keys().isdisjoint(PAID_AND_NOT_STORED):
+        causes.append(f"the files of {format_count(summary.at_risk, 'paid task')} are not stored")
+    return ", and ".join(causes) or (
+        "the table was not compared with the ledger"
+        if summary.is_plan_missing
+        else "some paid files are not stored"
+    )
 
 
-def _count_rows(summary: Summary, count: int) -> str:
-    return format_count(count, _get_noun(summary))
+def _count_results(summary: Summary, count: int) -> str:
+    return format_count(count, summary.result_noun)
 
 
-def _format_spend(spent: Mapping[Currency, int]) -> str:
-    return " and ".join(currency.format_spend(amount) for currency, amount in spent.items())
+def _format_amounts(spent: Mapping[Currency, int]) -> str:
+    return " and ".join(currency.format_amount(amount) for currency, amount in spent.items())
 
 
 def _format_unstored_counts(summary: Summary, counts: Mapping[Status, int]) -> str:
@@ -96,7 +135,7 @@ def _render_steps(summary: Summary) -> Table:
         [
             UntrustedText(name, 60),
             f"{step.counts.get('stored', 0):,} of {sum(step.counts.values()):,}",
-            _format_spend(step.spent),
+            _format_amounts(step.spent),
             _format_unstored_counts(summary, step.counts),
         ]
         for name, step in summary.steps.items()
@@ -111,35 +150,72 @@ def _render_reasons(summary: Summary) -> Table:
         count = f"{reason.rows:,}"
         if reason.status == "failed" and reason.new is not None:
             count += f" ({reason.new:,} new)"
-        ids = ", ".join(reason.ids) + (", …" if reason.rows > len(reason.ids) else "")
-        rows.append(
-            [reason.status, count, UntrustedText(f"{reason.code}: {reason.message}"), UntrustedText(ids, 60)]
-        )
+        if not reason.has_different_messages:
+            ids = ", ".join(reason.ids) + (", …" if reason.rows > len(reason.ids) else "")
+            rows.append(
+                [
+                    reason.status,
+                    count,
+                    UntrustedText(f"{reason.code}: {reason.message}"),
+                    UntrustedText(ids, 60),
+                ]
+            )
+            continue
+        rows.append([reason.status, count, UntrustedText(f"{reason.code}, with different messages:"), ""])
+        rows += [
+            ["", "", UntrustedText(message), UntrustedText(result_id, 60)]
+            for result_id, message in zip(reason.ids, reason.messages, strict=True)
+        ]
+        if other_count := reason.rows - len(reason.ids):
+            rows.append(
+                ["", "", f"{other_count:,} more{' in results.csv' * summary.are_reports_current}", ""]
+            )
     if others := summary.reasons[_MAX_REASONS:]:
         hint = "See results.csv." if summary.are_reports_current else ""
         rows.append(["others", f"{sum(reason.rows for reason in others):,}", hint, ""])
     return Table(
-        ["Status", f"{_get_noun(summary).capitalize()}s", "Reason", "Ids"], rows, numeric_columns=[1]
+        ["Status", f"{summary.result_noun.capitalize()}s", "Reason", "Ids"], rows, numeric_columns=[1]
     )
 
 
 def _advise_on_paid_work(summary: Summary, can_advise_status: bool) -> Iterator[Line]:
-    counts, destination, noun = summary.counts, summary.destination, _get_noun(summary)
+    counts, destination, noun = summary.counts, summary.destination, summary.result_noun
     if counts.get("running") or counts.get("undelivered") or summary.next_deadline:
         deadline = f" before {format_timestamp(summary.next_deadline)}" if summary.next_deadline else ""
         yield [
             f"Paid {noun}s are not stored yet. To finish them{deadline}, run ",
             build_command(destination, "collect"),
         ]
+    if summary.at_risk and counts.keys().isdisjoint(PAID_AND_NOT_STORED):
+        yield ["To list the tasks of earlier manifests, run ", build_command(destination, "status", "--all")]
     if counts.get("unknown") and can_advise_status:
         yield [
             f"Unknown {noun}s may be paid for. To find their tasks, run ",
             build_command(destination, "status"),
         ]
-    if counts.get("expired"):
+    if any(reason.redoable_count for reason in summary.reasons if reason.status == "expired"):
         yield [
-            f"Expired {noun}s were paid for and can no longer be downloaded. Replacing them is a new purchase: ",
-            build_command(destination, "redo", "--status expired"),
+            f"Expired {noun}s were paid for and can no longer be downloaded. Replacing them is a new purchase",
+            *_advise_redo(summary, "expired"),
+        ]
+
+
+def _advise_redo(summary: Summary, status: Status, error_codes: Sequence[str] = ()) -> Cells:
+    scope = " and any like them in the destination's other rows" if summary.is_partial else ""
+    options = ["--status", status, *(f"--error={code}" for code in error_codes)]
+    return [
+        f". To mark them{scope} for the next run, run ",
+        build_command(summary.destination, "redo", *options),
+    ]
+
+
+def _advise_on_pending_checks(summary: Summary) -> Iterator[Line]:
+    if count := summary.counts.get("pending_checks"):
+        yield [
+            f"Waiting for a check: {_count_results(summary, count)}, paid for and stored, and kept from "
+            "later steps and exports. The next run checks again without buying again. "
+            "To accept a result unchecked, run ",
+            build_command(summary.destination, "view"),
         ]
 
 
@@ -148,19 +224,24 @@ def _advise_on_failures(summary: Summary) -> Iterator[Line]:
     retry_count = sum(reason.retry_count for reason in reasons)
     redoable_count = sum(reason.redoable_count for reason in reasons)
     if retry_count:
-        yield [f"Temporary failures: {_count_rows(summary, retry_count)}, which the next run quotes again."]
-    if input_error_count := sum(reason.rows for reason in reasons) - retry_count - redoable_count:
         yield [
-            f"Refused by moderation or as invalid: {_count_rows(summary, input_error_count)}. "
+            f"Temporary failures: {_count_results(summary, retry_count)}, which the next run quotes again."
+        ]
+    if (
+        input_error_count := sum(reason.rows - reason.excused_count for reason in reasons)
+        - retry_count
+        - redoable_count
+    ):
+        yield [
+            f"Refused by moderation or as invalid: {_count_results(summary, input_error_count)}. "
             "Change their input, and run again."
         ]
     if redoable_count:
         codes = [reason.code for reason in reasons if reason.redoable_count]
-        selection = "ID" if input_error_count else "--status failed"
         yield [
             *("Failed with ", *join_values(codes[:_MAX_REASONS])),
-            f": {_count_rows(summary, redoable_count)}. To have the next run quote them unchanged, run ",
-            build_command(summary.destination, "redo", selection),
+            f": {_count_results(summary, redoable_count)}, which may succeed unchanged",
+            *_advise_redo(summary, "failed", codes if input_error_count else ()),
         ]
     if reasons and summary.are_reports_current:
         yield ["failed.csv lists every failure."]
@@ -171,21 +252,20 @@ def _advise_on_rejections(summary: Summary) -> Iterator[Line]:
     retry_count = sum(reason.retry_count for reason in reasons)
     if retry_count:
         yield [
-            f"Rejected, with attempts left: {_count_rows(summary, retry_count)}, which the next run quotes again."
+            f"Rejected, with attempts left: {_count_results(summary, retry_count)}, which the next run quotes again."
         ]
     if not (redoable_count := sum(reason.redoable_count for reason in reasons)):
         return
     if check_count := sum(reason.redoable_count for reason in reasons if reason.code != "review"):
         yield [
-            f"Rejected by a check: {_count_rows(summary, check_count)}, paid for and kept. "
+            f"Rejected by a check: {_count_results(summary, check_count)}, paid for and kept. "
             "To review them, and accept any that are usable, run ",
             build_command(summary.destination, "view"),
         ]
-    # `--status rejected` would also replace the candidates of rows that have a selected result.
-    has_selected_rows = sum(reason.rows for reason in reasons) > retry_count + redoable_count
     yield [
-        "To buy replacements for rejected results, raise `max_attempts`, or mark them for the next run with ",
-        build_command(summary.destination, "redo", "ID" if has_selected_rows else "--status rejected"),
+        f"Rejected, with no usable candidate: {_count_results(summary, redoable_count)}. "
+        "A higher `max_attempts` or a redo buys replacements",
+        *_advise_redo(summary, "rejected"),
     ]
 
 
@@ -196,11 +276,12 @@ def _advise_on_unbought_work(summary: Summary) -> Iterator[Line]:
     if summary.awaiting_selection_count:
         yield [
             f"Awaiting selection: {format_count(summary.awaiting_selection_count, 'row')}. "
-            "Accept a result for each, and the next run continues. To review them, run ",
+            "Only an accepted result is passed on or exported. Accept one for each row, then run the same job again. "
+            "To review them, run ",
             build_command(summary.destination, "view"),
         ]
     if count := count_blocked("upstream_failed"):
-        yield [f"Blocked until a parent has a usable result: {_count_rows(summary, count)}, not paid for."]
+        yield [f"Blocked until a parent has a usable result: {_count_results(summary, count)}."]
     count = summary.counts.get("pending", 0) + count_blocked("upstream_pending")
     if count and not summary.refusal:
         costs = [step.remaining_cost for step in summary.steps.values()]
@@ -208,4 +289,4 @@ def _advise_on_unbought_work(summary: Summary) -> Iterator[Line]:
         if all(cost is not None for cost in costs) and any(costs) and len(summary.spent) == 1:
             price = f", quoted at {next(iter(summary.spent)).format_amount(sum(filter(None, costs)))}"
         pronoun = "it" if count == 1 else "them"
-        yield [f"Not bought yet: {_count_rows(summary, count)}{price}. The next run quotes {pronoun}."]
+        yield [f"Not bought yet: {_count_results(summary, count)}{price}. The next run quotes {pronoun}."]

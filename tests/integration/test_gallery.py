@@ -130,7 +130,7 @@ def test_cards_describe_results_and_keep_text_as_text(page, store):
     expect(page.locator("#media-notice")).to_be_visible()
     expect(cards.nth(2)).to_contain_text("v-17")
     expect(page.locator(".cost")).to_have_text(
-        ["not bought", "$0.0100", "$0.0100", "$0.0200 reserved", "$0.0050 estimated", "cost unknown"]
+        ["not bought", "$0.0100", "$0.0100", "$0.0200 reserved", "$0.00500 estimated", "cost unknown"]
     )
     expect(page.locator(".totals dd")).to_have_text(["6", "6", "$0.0400", "not final for 2 results"])
     press_keys(page, "Enter")
@@ -306,7 +306,7 @@ def test_viewer_shows_references_chain_checks_and_attempts(page, store, backend,
             expect(page.locator("figcaption")).to_have_text(["Reference · source.png", "From photo"])
             expect_loaded_images(page, "#viewer-references img, #stage img", 3)
         expect(page.locator(".checks")).to_have_text("sharpness (0.75)")
-        expect(page.locator(".attempt")).to_contain_text("first-model · $0.0050blank: One flat colour")
+        expect(page.locator(".attempt")).to_contain_text("first-model · $0.00500blank: One flat colour")
         page.get_by_label("Compare with attempt 1").click()
         expect(page.locator("#viewer-references img")).to_have_attribute("src", "media/old.png")
 

@@ -120,8 +120,8 @@ def test_healthy_service_passes_and_bills_one_task(provider, skipped_names):
         ("evolink", {"result_url": "http://cdn.test/secret?sig=secret"}, "result host", "is not HTTPS", 1),
         ("evolink", {"redirect_url": "https://10.0.0.1/secret"}, "result host", "private address", 1),
         ("evolink", {"result_undecodable": 1}, "decoding", "decode: ", 1),
-        ("evolink", {"final_charge_factor": 2}, "charge", "The charge is $0.00764706", 1),
-        ("evolink-mcp", {"final_charge_factor": 2}, "charge", "The charge is $0.00764706", 1),
+        ("evolink", {"final_charge_factor": 2}, "charge", "The charge is $0.00765", 1),
+        ("evolink-mcp", {"final_charge_factor": 2}, "charge", "The charge is $0.00765", 1),
         ("morphic", {"reservation_factor": 2}, "charge", "16 credits, and the quote 8", 1),
         ("evolink", {"file_deletion_missing": True}, "deletion", "HTTP 404, and the file is still served", 1),
     ],
@@ -171,7 +171,7 @@ def test_unreported_debit_fails_without_showing_the_balance():
     simulation.on_step = debit_after_replay
 
     assert list_observations(simulation.run_probes(), "FAIL") == {
-        "debit": "It fell by $0.00764706, and the charges are $0.00382353."
+        "debit": "It fell by $0.00765, and the charges are $0.00383."
     }
 
 

@@ -29,7 +29,7 @@ class RecordingObserver(JobObserver, Approver):
         """`decision` may be an async function of the plan. `select` is one of a `SelectionRequest`."""
         self.decision, self.select = decision, select
         self.quotes, self.approval_requests, self.selection_requests, self.messages = [], [], [], []
-        self.job = self.summary = None
+        self.job = self.summary = self.progress = None
 
     async def show_quote(self, plan):
         self.quotes.append(plan)
@@ -45,6 +45,9 @@ class RecordingObserver(JobObserver, Approver):
 
     async def report_summary(self, summary):
         self.summary = summary
+
+    def report_progress(self, progress):
+        self.progress = progress
 
     def log_message(self, message, level=0):
         self.messages.append(message)

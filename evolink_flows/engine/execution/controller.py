@@ -8,12 +8,9 @@ import contextlib
 import itertools
 import logging
 import weakref
-from collections import defaultdict
 from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
-
-from msgspec.structs import replace
 
 from evolink_flows.checks import Generation
 from evolink_flows.core.concurrency import Notifier, run_uninterrupted
@@ -21,7 +18,6 @@ from evolink_flows.core.errors import StorageError
 from evolink_flows.core.pipeline import PipelineSpec, StepSpec
 from evolink_flows.core.plan import PlannedRow
 from evolink_flows.core.text import format_count
-from evolink_flows.core.totals import Progress, StepProgress
 from evolink_flows.engine.batch import Batch, Stage
 from evolink_flows.engine.execution.actions import Policy, Target
 from evolink_flows.engine.execution.reconciler import WorkItem
@@ -76,9 +72,6 @@ class Controller:
         self._unadmitted_batch_count = 0
         self._are_all_batches_created = inputs.plan is None
         self._has_deferred_rows = self._has_late_rejections = self._has_recovered_attempts = False
-        self._steps: dict[str, StepProgress] = defaultdict(StepProgress)
-        for step, count in inputs.coverage.expected_counts.items() if inputs.coverage else ():
-            self._steps[step].total = count
         self._workers = build_workers(inputs, self._stop, self)
 
     @contextlib.asynccontextmanager
@@ -147,11 +140,12 @@ class Controller:
         rows, coverage, breaker = self._workers.rows, self._inputs.coverage, self._workers.breaker
         skip_counts = rows.skip_counts if rows else {}
         warnings = [
-            f"{format_count(count, 'row')} not submitted. {reason}" for reason, count in skip_counts.items()
+            f"{format_count(count, 'result')} not submitted. {reason}"
+            for reason, count in skip_counts.items()
         ]
         stopped = {model: breaker.get_reason(model) for model in sorted(rows.stopped_models if rows else ())}
         message = " ".join(
-            f"No more {model} rows were submitted. {(reason or 'Its tasks kept failing').rstrip('.')}."
+            f"Nothing more was submitted to {model}. {(reason or 'Its tasks kept failing').rstrip('.')}."
             for model, reason in stopped.items()
         )
         advice = (
@@ -198,9 +192,6 @@ class Controller:
     def record_late_rejection(self) -> None:
         self._has_late_rejections = True
 
-    def record_finished_generation(self, step: str) -> None:
-        self._steps[step].done += 1
-
     @property
     def _are_all_rows_admitted(self) -> bool:
         return self._are_all_batches_created and not self._unadmitted_batch_count
@@ -226,11 +217,12 @@ class Controller:
                 yield position, row
 
     def _recover_attempts(self) -> None:
-        async def recover(attempt: Attempt) -> None:
+        async def recover(attempt: Attempt, is_counted: bool) -> None:
             item = attempt.item
             target = Target(item.row_key, item.redo_count, StepSpec(item.step, skip_checks=item.skip_checks))
             await self._workers.reconciler.reconcile(WorkItem(target, Generation(item.row.id)))
-            self.record_finished_generation(item.step)
+            if is_counted:
+                self._inputs.progress.record_finish(item.step)
 
         vendor = self._inputs.provider.capabilities.vendor
         attempts = list_recoverable_attempts(self._ledger.state, self._clock())
@@ -239,8 +231,7 @@ class Controller:
         }
         self._has_recovered_attempts = bool(by_key)
         for attempt in by_key.values():
-            self._steps[attempt.item.step].total += 1
-            self._start_task(recover(attempt), self._tasks)
+            self._start_task(recover(attempt, self._inputs.progress.record_recovery(attempt)), self._tasks)
 
     def _start_batch(self, batch: Batch) -> None:
         async def admit_batch() -> None:
@@ -297,15 +288,13 @@ class Controller:
             self._workers.breaker.record_submission(after)
         if coverage := self._inputs.coverage:
             coverage.budget.record_transition(before, after)
-            if spent := after.total_cost - (before.total_cost if before else 0):
-                self._steps[after.item.step].spent += spent
             if before and before.charged != after.charged and self._workers.queue:
                 self._workers.queue.notify()
 
     def _handle_stop(self) -> None:
         if self._workers.queue and self._stop.reason:
             self._workers.queue.notify()
-            message = f"No more rows will be submitted. {self._stop.reason.message}"
+            message = f"Nothing more will be submitted. {self._stop.reason.message}"
             self._inputs.environment.observer.log_message(message, logging.WARNING)
 
     def _abort(self) -> None:
@@ -325,7 +314,7 @@ class Controller:
             elif self._loop.time() >= deadline:
                 self._stop.request_stop(_build_timeout_reason(self._inputs))
                 self._abort()
-            self._report_progress()
+            self._inputs.progress.publish_progress()
             if self._workers.queue:
                 self._workers.queue.notify()
             await asyncio.sleep(_TICK_SECONDS)
@@ -337,11 +326,6 @@ class Controller:
             with contextlib.suppress(StorageError):
                 await self._ledger.refresh_verdicts()
 
-    def _report_progress(self) -> None:
-        if any(step.total for step in self._steps.values()):
-            steps = {name: replace(step) for name, step in self._steps.items()}
-            self._inputs.report_progress(Progress(steps, self._inputs.provider.capabilities.currency))
-
     async def _shut_down(self, background: set[asyncio.Task[None]]) -> None:
         self._abort()
         for task in background:
@@ -352,7 +336,7 @@ class Controller:
             task.cancel()
         await asyncio.gather(*self._tasks, *self._send_tasks, *background, return_exceptions=True)
         self._ledger.listeners.remove(self._handle_transition)
-        self._report_progress()
+        self._inputs.progress.publish_progress()
 
 
 def _depends_on_verdicts(spec: PipelineSpec) -> bool:

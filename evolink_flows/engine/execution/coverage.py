@@ -20,6 +20,8 @@ class Coverage:
     """By ordinal: whether the generation is covered and not bought yet."""
     expected_counts: Counter[str]
     """Their number, by step."""
+    covered_counts: Counter[str]
+    """The number of covered generations, bought or not, by step."""
     exclusion: StopReason | None
     """Why some quoted generations are not covered."""
 
@@ -36,8 +38,8 @@ def compute_coverage(approved: ApprovedPlan, ledger: LedgerReader, evaluator: Ro
         for attempt in ledger.iter_attempts():
             budget.record_transition(None, attempt)
 
-    expected_counts = Counter[str]()
-    remaining, covered_count, end_position = approval.limit, 0, plan.row_count
+    expected_counts, covered_counts = Counter[str](), Counter[str]()
+    remaining, end_position = approval.limit, plan.row_count
     for position, row in ledger.plans.iter_rows(plan, pending_only=True):
         covered = {
             index: pending
@@ -48,10 +50,10 @@ def compute_coverage(approved: ApprovedPlan, ledger: LedgerReader, evaluator: Ro
         if remaining < 0:
             end_position = position
             break
-        covered_count += len(covered)
         states = evaluator.evaluate_row(row)
         for index, pending in covered.items():
             state, ordinal = states[index], position * row_size + index
+            covered_counts[state.step.name] += 1
             # A parent that is quoted again may change the input of a child that has a result now.
             if state.parent_states or state.blocker or state.list_missing_tasks():
                 is_expected[ordinal] = True
@@ -59,7 +61,12 @@ def compute_coverage(approved: ApprovedPlan, ledger: LedgerReader, evaluator: Ro
                 if not (is_resumed and _has_paid_attempt(state, approval.plan_id, ledger)):
                     budget.reserve_cost(ordinal, pending)
     return Coverage(
-        budget, end_position, is_expected, expected_counts, _explain_exclusion(approved, covered_count)
+        budget,
+        end_position,
+        is_expected,
+        expected_counts,
+        covered_counts,
+        _explain_exclusion(approved, covered_counts.total()),
     )
 
 
@@ -76,10 +83,10 @@ def _explain_exclusion(approved: ApprovedPlan, covered_count: int) -> StopReason
         return None
     if limit >= plan.quote.budgeted:
         return StopReason(
-            "unpriced", "Rows without a full price are bought only with `max_cost` or `prices`."
+            "unpriced", "A result without a full price is bought only with `max_cost` or `prices`."
         )
     return StopReason(
         "limit",
         f"The approved limit of {plan.currency.format_amount(limit)} covers {covered_count:,} of the "
-        f"{plan.pending_count:,} rows quoted.",
+        f"{plan.pending_count:,} {plan.spec.result_noun}s quoted.",
     )

@@ -102,7 +102,7 @@ class RowRunner:
             # Their reservations are kept, so that further attempts cannot use them.
             if self.coverage.budget.is_reserved(ordinal) and self._is_final_root(row, index):
                 self.coverage.budget.release_cost(ordinal, planned.pending)
-            if self.coverage.is_expected[ordinal]:
+            if self.coverage.is_expected[ordinal] and not self._is_waiting(row, index):
                 self.coverage.is_expected[ordinal] = False
                 self.on_finished(self.plan.spec.generations[index].step)
         record_stage(Stage.FINISHED)
@@ -110,6 +110,12 @@ class RowRunner:
 
     def _record_choices(self, choices: list[Choice]) -> None:
         self.ledger.append(*(choice.build_event() for choice in choices))
+
+    def _is_waiting(self, row: PlannedRow, index: int) -> bool:
+        """Return True if the generation awaits a selection, or a stop has left it unfinished."""
+        if row.generations[index].row_key and not self.reconciler.stop.reason:
+            return False
+        return self.evaluator.open_row(row).get_generation(index).is_unfinished
 
     def _is_final_root(self, row: PlannedRow, index: int) -> bool:
         """Return True if the generation has no parents, and none of its tasks can be bought."""

@@ -8,13 +8,13 @@ from typing import Any, Protocol
 from evolink_flows.checks import build_check_request
 from evolink_flows.core.plan import Plan
 from evolink_flows.core.row import Row
-from evolink_flows.core.totals import Progress
 from evolink_flows.engine.execution.actions import Policy
 from evolink_flows.engine.execution.checker import Checker
 from evolink_flows.engine.execution.circuit_breaker import CircuitBreaker
 from evolink_flows.engine.execution.coverage import Coverage
 from evolink_flows.engine.execution.in_flight import InFlightLimiter
 from evolink_flows.engine.execution.poller import Poller
+from evolink_flows.engine.execution.progress import ProgressCounter
 from evolink_flows.engine.execution.purchaser import Purchaser
 from evolink_flows.engine.execution.rate_limiter import RateLimiter
 from evolink_flows.engine.execution.reconciler import Reconciler
@@ -51,7 +51,7 @@ class RunInputs:
     failing_since: dict[tuple[str, str], float]
     disabled_models: Mapping[str, str]
     """The reason for each model that an earlier controller of the job has stopped."""
-    report_progress: Callable[[Progress], None]
+    progress: ProgressCounter
 
 
 class ControllerPort(Protocol):
@@ -64,8 +64,6 @@ class ControllerPort(Protocol):
     async def replay_submission(self, key: str) -> None: ...
 
     def record_late_rejection(self) -> None: ...
-
-    def record_finished_generation(self, step: str) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -131,6 +129,6 @@ def build_workers(inputs: RunInputs, stop: StopSignal, controller: ControllerPor
     if plan := inputs.plan:
         evaluator = RowEvaluator(plan, ledger, clock)
         rows = RowRunner(
-            plan, inputs.coverage, ledger, evaluator, reconciler, controller.record_finished_generation, log
+            plan, inputs.coverage, ledger, evaluator, reconciler, inputs.progress.record_finish, log
         )
     return Workers(activity, in_flight, breaker, sender, poller, reconciler, rows, queue, uploader)

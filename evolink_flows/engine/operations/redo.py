@@ -1,7 +1,7 @@
 """Mark generations for the next run to quote again, or remove such a mark."""
 
 import asyncio
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from evolink_flows.core.clock import DAY
@@ -9,7 +9,7 @@ from evolink_flows.core.errors import InputError
 from evolink_flows.core.result import Failure, Status
 from evolink_flows.engine.destination import Destination
 from evolink_flows.engine.planning.generation_state import GenerationState
-from evolink_flows.engine.queries.generations import find_generations, format_ids
+from evolink_flows.engine.queries.generations import RowGeneration, find_generations, format_ids
 from evolink_flows.ledger import events
 from evolink_flows.ledger.history import RowHistory
 from evolink_flows.ledger.lease import is_lease_held
@@ -27,6 +27,8 @@ class RedoResult:
     """They would probably come out the same."""
     already_replaced: list[str] = field(default_factory=list)
     """The attempt that was named is no longer the current one, so they were not marked."""
+    not_needed: list[str] = field(default_factory=list)
+    """They have the status, but their row has a usable candidate, so they were not marked."""
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,38 @@ async def redo_generations(
     ids: Collection[str],
     statuses: Collection[Status] = (),
     attempt_ids: Mapping[str, Collection[str]] | None = None,
+    error_codes: Collection[str] = (),
 ) -> RedoResult:
-    """Mark all or, on an error, none. A generation in `attempt_ids` is marked only if it has such an attempt now."""
-    await _refuse_in_flight_generations(destination, ids, statuses)
+    """Mark all or, on an error, none. A generation in `attempt_ids` is marked only if it has such an attempt now.
+
+    A row's id marks its generations without parents, and the others follow because their input changes.
+    """
+    named_ids = set(ids)
+
+    def is_named(generation: RowGeneration) -> bool:
+        return generation.state.row.id in named_ids or (generation.is_root and generation.row_id in named_ids)
+
+    def has_status(generation: RowGeneration) -> bool:
+        state = generation.state
+        return state.status in statuses and (
+            not error_codes
+            or any(attempt.error and attempt.error.code in error_codes for attempt in state.attempts)
+        )
+
+    async def select_generations() -> tuple[list[GenerationState], list[str]]:
+        selected, unneeded_ids = [], []
+        for generation in await _find_generations(destination, ids, has_status):
+            if is_named(generation) or (has_status(generation) and not generation.has_usable_candidate):
+                selected.append(generation.state)
+            elif has_status(generation):
+                unneeded_ids.append(generation.state.row.id)
+        return selected, unneeded_ids
+
+    if not destination.has_lease and destination.ledger.state.lease_holder:
+        await _refuse_in_flight_generations(destination, (await select_generations())[0])
     await destination.acquire_lease()
-    states, result = await _find_generations(destination, ids, statuses), RedoResult()
+    states, unneeded_ids = await select_generations()
+    result = RedoResult(not_needed=unneeded_ids)
     row_keys = {state.row_key for state in states}
     marks: dict[str, list[events.Event]] = {}
     for state in states:
@@ -78,7 +107,10 @@ async def undo_redo(
     restored_ids: dict[str, None] = {}
     # A child has no row key until its parent is restored, so each pass restores one more step.
     while True:
-        states = await _find_generations(destination, ids, statuses)
+        found = await _find_generations(
+            destination, ids, lambda generation: generation.state.status in statuses
+        )
+        states = [generation.state for generation in found]
         marks = {
             state.row_key: events.RedoCountChanged(state.row_key, _get_previous_redo_count(state.history))
             for state in states
@@ -90,7 +122,8 @@ async def undo_redo(
             break
         destination.ledger.append(*marks.values())
     await destination.commit()
-    return UndoResult(list(restored_ids), [each for each in dict.fromkeys(ids) if each not in restored_ids])
+    changed_ids = {*restored_ids, *(each.row_id for each in found if each.state.row.id in restored_ids)}
+    return UndoResult(list(restored_ids), [each for each in dict.fromkeys(ids) if each not in changed_ids])
 
 
 def _can_undo(history: RowHistory) -> bool:
@@ -109,24 +142,17 @@ def _get_previous_redo_count(history: RowHistory) -> int:
 
 
 async def _find_generations(
-    destination: Destination, ids: Collection[str], statuses: Collection[Status]
-) -> list[GenerationState]:
+    destination: Destination, ids: Collection[str], is_included: Callable[[RowGeneration], bool]
+) -> list[RowGeneration]:
     ledger, clock = destination.ledger, destination.environment.clock
     await ledger.load_index()
     plan = await ledger.load_current_plan()
-    return await asyncio.to_thread(
-        find_generations, ledger, plan, clock, ids, lambda state: state.status in statuses
-    )
+    return await asyncio.to_thread(find_generations, ledger, plan, clock, ids, is_included)
 
 
-async def _refuse_in_flight_generations(
-    destination: Destination, ids: Collection[str], statuses: Collection[Status]
-) -> None:
+async def _refuse_in_flight_generations(destination: Destination, states: Sequence[GenerationState]) -> None:
     """A generation that a live run is working on only looks unknown or unfinished."""
     ledger = destination.ledger
-    if destination.has_lease or ledger.state.lease_holder is None:
-        return
-    states = await _find_generations(destination, ids, statuses)
     # A generation that is pending now may be paid for by the time the lease is free.
     in_flight = [state.row.id for state in states if state.is_in_flight or state.status == "pending"]
     if in_flight and await is_lease_held(ledger, destination.environment.clock):
@@ -152,7 +178,7 @@ def _disable_replays(
         ]
         if other_ids and now < submission.created_at + DAY:
             raise InputError(
-                f"Row {state.row.id!r} was submitted together with {format_ids(other_ids)}, and `collect` may still "
+                f"{state.row.id!r} was submitted together with {format_ids(other_ids)}, and `collect` may still "
                 "settle them. Run it first, or redo them all. Nothing was changed."
             )
     return [events.OutcomeUnknown(key, _ABANDONED_ERROR, is_replay_disabled=True) for key in sorted(keys)]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from evolink_flows.core.errors import BusyError, InputError
 from evolink_flows.core.result import Verdict
 from evolink_flows.engine.destination import Destination
+from evolink_flows.engine.planning.generation_state import GenerationState
 from evolink_flows.engine.queries.generations import find_generations, format_ids
 from evolink_flows.ledger import events
 from evolink_flows.ledger.attempts import Attempt
@@ -34,7 +36,7 @@ class ReviewResult:
 async def record_verdicts(
     destination: Destination, requests: Sequence[VerdictRequest], reviewer: str
 ) -> ReviewResult:
-    """Record all verdicts, in order, or on an error none."""
+    """Record all verdicts, in order, or on an error none. A row's id stands for each of its stored results."""
     ledger, clock = destination.ledger, destination.environment.clock
     await ledger.load_index()
     plan, ids = (
@@ -43,9 +45,15 @@ async def record_verdicts(
     )
     named_ids = {request.id for request in requests}
     found = await asyncio.to_thread(
-        find_generations, ledger, plan, clock, ids, lambda state: state.row.id in named_ids
+        find_generations, ledger, plan, clock, ids, lambda generation: generation.state.row.id in named_ids
     )
-    states = {state.row.id: state for state in found}
+    states = {generation.state.row.id: generation.state for generation in found}
+    rows: dict[str, list[GenerationState]] = defaultdict(list)
+    for generation in found:
+        if generation.row_id not in states:
+            rows[generation.row_id].append(generation.state)
+    cleared_rows = [request for request in requests if request.verdict is None and request.id in rows]
+    requests = [expanded for request in requests for expanded in _expand_row_request(request, rows)]
 
     result, verdicts = ReviewResult(), []
     for request in requests:
@@ -54,7 +62,7 @@ async def record_verdicts(
         attempts = current if is_current else [_get_attempt(destination, request.attempt_id or "")]
         if not attempts or not all(map(_has_result, attempts)):
             raise InputError(
-                f"Row {format_ids([request.id])} has no stored result to review. Nothing was changed."
+                f"{format_ids([request.id])} has no stored result to review. Nothing was changed."
             )
         # An earlier attempt that is accepted becomes the current result again, unless a redo has replaced it.
         verdicts += [events.VerdictRecorded(each.id, request.verdict, reviewer, clock()) for each in attempts]
@@ -62,7 +70,28 @@ async def record_verdicts(
         (by_verdict[request.verdict] if is_current else result.superseded).append(request.id)
     if verdicts:
         await ledger.append_verdicts(verdicts)
+    # A child has no result until its parent's rejection is cleared, so each call clears one more step.
+    if any(_expand_row_request(request, rows) for request in cleared_rows):
+        result.cleared.extend((await record_verdicts(destination, cleared_rows, reviewer)).cleared)
     return result
+
+
+def _expand_row_request(
+    request: VerdictRequest, rows: Mapping[str, Sequence[GenerationState]]
+) -> list[VerdictRequest]:
+    if request.attempt_id or request.id not in rows:
+        return [request]
+    stored = [state for state in rows[request.id] if state.attempts and all(map(_has_result, state.attempts))]
+    if request.verdict is None:
+        stored = [state for state in stored if any(attempt.verdict for attempt in state.attempts)]
+    elif not stored:
+        return [request]
+    if request.verdict == "accept" and len(stored) > 1:
+        raise InputError(
+            f"Row {format_ids([request.id])} has several results, so name the one to accept: "
+            f"{format_ids([state.row.id for state in stored])}. Nothing was changed."
+        )
+    return [VerdictRequest(state.row.id, request.verdict) for state in stored]
 
 
 async def update_reports(destination: Destination) -> None:
@@ -97,7 +126,7 @@ class ReviewSession:
             if not ((attempt := ledger.find_attempt(attempt_id)) and _has_result(attempt)):
                 await ledger.refresh()
             if not _has_result(attempt := _get_attempt(self._destination, attempt_id)):
-                raise InputError(f"Row {format_ids([attempt.item.row.id])} has no stored result to review.")
+                raise InputError(f"{format_ids([attempt.item.row.id])} has no stored result to review.")
             # A generation with several tasks is reviewed as a whole.
             siblings = ledger.get_history(attempt.item.row_key).list_effective_attempts(None)
             attempts = list(filter(_has_result, siblings)) if attempt in siblings else [attempt]

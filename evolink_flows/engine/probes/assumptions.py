@@ -41,7 +41,7 @@ async def probe_quote(context: ProbeContext) -> str:
     fallbacks = "".join(f" {error}, so a fallback was used." for error in describe_error_responses(reads))
     if quote.price is None:
         return f"The model has no known price.{fallbacks}"
-    return f"The price is {quote.currency.format_spend(quote.price)}, from {quote.price_source}.{fallbacks}"
+    return f"The price is {quote.currency.format_amount(quote.price)}, from {quote.price_source}.{fallbacks}"
 
 
 @PROBES.register(
@@ -185,14 +185,14 @@ async def probe_decoding(context: ProbeContext) -> str:
     requires="completion",
 )
 async def probe_charge(context: ProbeContext) -> str:
-    trial, format_spend = context.trial, context.provider.capabilities.currency.format_spend
+    trial, format_amount = context.trial, context.provider.capabilities.currency.format_amount
     task_id = _get_task_id(trial)
     if (charged := trial.get_charge(task_id)) is None:
         raise ProbeFailedError(f"No charge was reported within {SETTLEMENT_TIMEOUT_SECONDS} s.")
     subject = "The provisional charge" if trial.get_final_charge(task_id) is None else "The charge"
     if trial.quote is None or trial.quote.price is None:
-        raise ProbeSkippedError(f"{subject} is {format_spend(charged)}, with no price to compare it to.")
-    observation = f"{subject} is {format_spend(charged)}, and the quote {format_spend(trial.quote.price)}."
+        raise ProbeSkippedError(f"{subject} is {format_amount(charged)}, with no price to compare it to.")
+    observation = f"{subject} is {format_amount(charged)}, and the quote {format_amount(trial.quote.price)}."
     if charged > trial.quote.price:
         raise ProbeFailedError(observation)
     return observation
@@ -210,10 +210,13 @@ async def probe_debit(context: ProbeContext) -> str:
         raise ProbeSkippedError("The service does not report the balance.")
     if (spend := context.trial.compute_spend()).unsettled_count:
         raise ProbeSkippedError("The charges are not all known.")
-    format_spend, debit = context.provider.capabilities.currency.format_spend, before.balance - after.balance
+    format_amount, debit = (
+        context.provider.capabilities.currency.format_amount,
+        before.balance - after.balance,
+    )
     if debit < 0:
         raise ProbeSkippedError("The balance rose during the test.")
-    observation = f"It fell by {format_spend(debit)}, and the charges are {format_spend(spend.charged)}."
+    observation = f"It fell by {format_amount(debit)}, and the charges are {format_amount(spend.charged)}."
     if debit > spend.charged:
         raise ProbeFailedError(observation)
     return observation

@@ -47,6 +47,8 @@ async def read_summary(ledger: LedgerReader, clock: Clock, *, include_superseded
             compute_totals, map(mark_in_flight, results) if has_live_run else results, None
         )
     summary = build_summary(ledger.store.location, totals, ledger.state, clock(), Currency.UC, None)
+    if include_superseded:
+        summary.row_count = 0  # Attempts are counted, whatever their rows.
     summary.are_reports_current = ledger.state.totals is not None
     if has_live_run and (holder := ledger.state.lease_holder):
         summary.live_run = holder.run

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from evolink_flows.core.clock import Clock
 from evolink_flows.core.plan import Plan
-from evolink_flows.core.result import Result, Status
+from evolink_flows.core.result import REPLACEABLE_STATUSES, Result, Status
 from evolink_flows.core.totals import Reason, ResultTotals, StepTotals
 from evolink_flows.engine.planning.dependencies import RowEvaluator
 from evolink_flows.engine.planning.generation_state import UPSTREAM_FAILED
@@ -22,6 +22,7 @@ class TotalsBuilder:
     def __init__(self, run: str | None) -> None:
         self._totals = ResultTotals(run=run)
         self._reasons: dict[tuple[Status, str], Reason] = {}
+        self._last_row_id: str | None = None
         self._last_awaiting_row_id: str | None = None
 
     def count_results(self, results: Iterable[Result]) -> Iterator[Result]:
@@ -39,7 +40,9 @@ class TotalsBuilder:
         if (step := totals.steps.get(result.step)) is None:
             step = totals.steps[result.step] = StepTotals()
         step.counts[status] = step.counts.get(status, 0) + 1
-        step.spent[result.currency] = step.spent.get(result.currency, 0) + result.spent + result.retry_cost
+        step.spent[result.currency] = step.spent.get(result.currency, 0) + result.total_spent
+        totals.row_count += result.row_id != self._last_row_id or not result.row_id
+        self._last_row_id = result.row_id
         totals.is_provisional |= result.provisional
         totals.has_pending_work |= result.has_pending_work
         totals.has_open_selections |= result.is_selection_open
@@ -57,9 +60,10 @@ class TotalsBuilder:
             return
 
         has_failed_parent = status == "blocked" and error.code == UPSTREAM_FAILED and not result.parent_ids
-        if has_failed_parent or (status in ("rejected", "failed") and result.has_usable_candidate):
+        is_excused = status in REPLACEABLE_STATUSES and result.has_usable_candidate
+        if has_failed_parent or is_excused:
             totals.excused_count += 1
-        elif status == "failed" and result.charged == 0:
+        elif status == "failed" and result.charged == 0 and not result.is_shared:
             totals.unpaid_failure_count += 1
         code = error.code if len(self._reasons) < _MAX_DISTINCT_MESSAGES else "other"
         reason = self._reasons.get((status, error.code)) or self._reasons.setdefault(
@@ -68,15 +72,19 @@ class TotalsBuilder:
         reason.rows += 1
         if status in ("failed", "rejected") and result.has_pending_work:
             reason.retry_count += 1
-        elif status == "rejected":
-            reason.redoable_count += not result.has_usable_candidate
+        elif is_excused:
+            reason.excused_count += 1
+        elif status in ("rejected", "expired"):
+            reason.redoable_count += 1
         elif status == "failed":
             # Without a task, the provider refused the request itself.
             reason.redoable_count += bool(result.task_id) and not _INPUT_ERROR_CODE.search(error.code)
         if totals.run is not None:
             reason.new = (reason.new or 0) + (result.run == totals.run)
+        reason.has_different_messages |= error.message != reason.message
         if len(reason.ids) < EXAMPLE_ID_COUNT:
             reason.ids.append(result.id)
+            reason.messages.append(error.message)
 
 
 def compute_totals(results: Iterable[Result], run: str | None) -> ResultTotals:

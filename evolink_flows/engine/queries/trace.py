@@ -8,7 +8,7 @@ from evolink_flows.core.clock import Clock
 from evolink_flows.core.database import TemporaryDatabase
 from evolink_flows.core.plan import Approval, Plan
 from evolink_flows.core.result import Result
-from evolink_flows.engine.queries.results import build_attempt_result, iter_results
+from evolink_flows.engine.queries.results import build_attempt_result, get_steps, iter_results
 from evolink_flows.ledger.attempts import Attempt
 from evolink_flows.ledger.reader import LedgerReader
 
@@ -26,7 +26,7 @@ class LineageIndex:
     """Maps file hashes, task ids and output ids to attempts. Methods block."""
 
     def __init__(self, ledger: LedgerReader, plan: Plan | None, clock: Clock) -> None:
-        self._ledger, self._steps = ledger, plan.spec.steps if plan else {}
+        self._ledger, self._steps = ledger, get_steps(plan)
         self._database = TemporaryDatabase(
             "CREATE TABLE products (value, attempt_id, PRIMARY KEY (value, attempt_id)) WITHOUT ROWID;"
             "CREATE TABLE generations (id, attempt_id, parent_id)"

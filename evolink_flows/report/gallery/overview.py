@@ -36,7 +36,7 @@ class OverviewAccumulator:
         self._row_count += row_id != self._last_row_id
         self._last_row_id = row_id
         self._pending_charge_count += is_charge_pending(result)
-        self._spent[result.currency] += result.spent + sum([item.cost for item in result.earlier_attempts])
+        self._spent[result.currency] += result.total_spent
         self._statistics.add_result(result)
         self._select_by_step[result.step] = result.select
         self._has_candidates |= result.candidate > 1
@@ -48,7 +48,7 @@ class OverviewAccumulator:
             self._column_names.update(result.meta)
 
     def build_overview(self, destination: str) -> dict[str, Any]:
-        spent = " + ".join(currency.format_spend(amount) for currency, amount in self._spent.items())
+        spent = " + ".join(currency.format_amount(amount) for currency, amount in self._spent.items())
         pending_count = self._pending_charge_count
         argument = shlex.quote(destination)
         return {
@@ -69,6 +69,6 @@ class OverviewAccumulator:
             "commands": {
                 "review": f"evolink-flows review {argument} --file {VERDICTS_FILE}",
                 "redo": f"evolink-flows redo {argument} --status rejected",
-                "run": f"evolink-flows run MANIFEST --to {argument}",
+                "costs": f"evolink-flows costs {argument}",
             },
         }

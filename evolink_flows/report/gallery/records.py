@@ -175,6 +175,8 @@ def _describe_error(error: Failure | None) -> str | None:
 
 
 def _describe_cost(result: Result) -> str:
+    if result.is_shared:
+        return "shares another result's task"
     if result.charged is not None:
         return _format_amount(result.currency, result.charged) + (" so far" if result.provisional else "")
     if result.spent:

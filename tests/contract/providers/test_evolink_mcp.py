@@ -209,7 +209,7 @@ async def test_prepare_request_rejects_price_increase_and_allows_decrease():
     async with open_harness() as harness:
         requests = await harness.build_requests(make_rows(2))
         harness.faults.price_factor = 2
-        with pytest.raises(PriceChangedError, match=r"\$0.0039 to \$0.0077"):
+        with pytest.raises(PriceChangedError, match=r"\$0.00383 to \$0.00765"):
             await harness.provider.prepare_request(KEY, requests, is_limit_explicit=True)
         harness.faults.price_factor = 0.5
         request = await harness.provider.prepare_request(KEY, requests[:1], is_limit_explicit=False)

@@ -50,11 +50,16 @@ def test_status_counts_latest_manifest_or_all_attempts_without_writes(cli, popul
 
     latest, all_attempts = cli("status", "out", "--json"), cli("status", "out", "--all", "--json").json
 
-    assert latest.json == {"counts": {"stored": 1, "failed": 1}, "spent_uc": IMAGE_UC, "stopped": None}
+    assert latest.json == {
+        "counts": {"stored": 1, "failed": 1},
+        "spent_uc": IMAGE_UC,
+        "destination_spent_uc": 3 * IMAGE_UC,
+        "stopped": None,
+    }
     assert (latest.status, cli("status", "out", "--max-failed", 1).status) == (1, 0)
     assert (all_attempts["counts"], all_attempts["spent_uc"]) == ({"stored": 3, "failed": 1}, 3 * IMAGE_UC)
     assert [row["id"] for row in all_attempts["rows"]] == ["r0", "r1", "r2", "rude"]
-    assert re.search(r"r2 +z-image-turbo +stored +\$0.00382353 +media/r2-", cli("status", "out", "--all").out)
+    assert re.search(r"r2 +z-image-turbo +stored +\$0.00383 +media/r2-", cli("status", "out", "--all").out)
     assert "content_policy_violation" in cli("status", "out").out
     assert files == {path: path.stat().st_mtime_ns for path in Path("out").rglob("*")}
 

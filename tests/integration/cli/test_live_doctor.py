@@ -21,9 +21,9 @@ def test_approval_at_the_prompt_prints_only_the_report_on_standard_output(cli, s
     result = cli("doctor", "--live")
 
     assert (result.status, service.books.spent_uc) == (0, IMAGE_UC)
-    assert "for $0.0039, or $0.0077 at worst" in result.err
+    assert "for $0.00383, or $0.00765 at worst" in result.err
     assert result.out.startswith("evolink-flows ")
-    assert "0 failed, 0 skipped.\nCharged: $0.00382353." in result.out
+    assert "0 failed, 0 skipped.\nCharged: $0.00383." in result.out
     assert os.environ["EVOLINK_API_KEY"] not in result.out
 
 
@@ -65,7 +65,7 @@ def test_sigint_reports_what_may_have_been_charged(spawn, service):
 
     result, (task,) = process.wait(), service.books.tasks
     assert result.status == 1
-    assert "May have been charged: $0.00382353" in result.out
+    assert "May have been charged: $0.00383" in result.out
     assert task.id in result.out
 
 

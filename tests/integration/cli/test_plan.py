@@ -79,7 +79,7 @@ def test_plan_excludes_paid_rows_and_shows_the_diff(cli, populate_destination):
 
     output = cli("plan", write_manifest(rows), "--to", "out").out
 
-    assert "Generate 1 row for $0.0039." in output
+    assert "Generate 1 row for $0.00383." in output
     assert "1 changed (prompt), 2 already paid for." in output
     assert "was picture 1 and is now another picture" in output
     assert "expires" not in output

@@ -70,7 +70,7 @@ def test_pilot_and_remaining_rows_are_approved_separately(spawn_run, service):
     terminal = spawn_run(rows, "--pilot", 2)
 
     terminal.wait_for_prompt()
-    assert ("Pilot: generate 2 rows for $0.0077." in terminal.text, service.books.paid_calls) == (True, 0)
+    assert ("Pilot: generate 2 rows for $0.00765." in terminal.text, service.books.paid_calls) == (True, 0)
     terminal.send_response("y\n")
     terminal.wait_for_prompt()
     assert ("The pilot stored 2 of 2 rows" in terminal.text, service.books.paid_calls) == (True, 2)

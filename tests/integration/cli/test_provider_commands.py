@@ -48,7 +48,7 @@ def test_account_shows_the_balance_limits_and_usage(cli, populate_destination, s
         "sandbox": True,
         "usage": [{"model": "z-image-turbo", "tasks": 2, "charged_uc": 2 * IMAGE_UC}],
     }
-    assert re.search(r"(?s)\(sandbox\).*Left on this key.*z-image-turbo +2 +\$0.0077", cli("account").out)
+    assert re.search(r"(?s)\(sandbox\).*Left on this key.*z-image-turbo +2 +\$0.00765", cli("account").out)
     assert cli("account", "--days", -1).status == 2
 
 
@@ -84,7 +84,7 @@ def test_sandbox_serves_its_options_and_faults_under_the_settings_it_prints(spaw
 
     assert cli("account", "--provider", "evolink-mcp", "--json").json["balance_uc"] == 5 * 680_000
     assert re.search(
-        r"(?s)1 row for \$0.0077.*published rules", cli("plan", write_manifest(make_image_rows(1))).out
+        r"(?s)1 row for \$0.00765.*published rules", cli("plan", write_manifest(make_image_rows(1))).out
     )
     key = {"Authorization": f"Bearer {settings['EVOLINK_API_KEY']}"}
     with httpx.Client(base_url=settings["EVOLINK_BASE_URL"], headers=key) as client:

@@ -58,17 +58,17 @@ def test_pilot_shows_samples_and_is_requoted_after_redo_and_price_rise(account, 
     future = run_in_thread(bulk_generate, make_image_rows(6), pilot=2, **account.flow_parameters)
     run = Run.find_latest(account)
     description = run.wait_for_form()
-    assert "Pilot: generate 2 rows for $0.0077" in description
+    assert "Pilot: generate 2 rows for $0.00765" in description
     records = json.loads(run_cli("approvals", "--json")[1])["runs"]
     assert [each["quote"] for each in records if each["id"] == run.id] == [
-        "Pilot: generate 2 rows for $0.0077."
+        "Pilot: generate 2 rows for $0.00765."
     ]
     run.approve()
 
     description = run.wait_for_form(previous=description)
     assert "Generate 4 rows for $0.0153" in description
     assert "The pilot stored 2 of 2 rows" in description
-    assert "quoted at $0.00764706 cost $0.00764706" in description
+    assert "quoted at $0.00765 cost $0.00765" in description
     artifact = run.read_artifacts()["evolink-quote"]
     assert "http" not in artifact["data"].replace(account.sandbox.base_url, "")
     page.goto(f"{run.url.partition('/runs/')[0]}/artifacts/artifact/{artifact['id']}")

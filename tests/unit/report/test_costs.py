@@ -66,7 +66,7 @@ def test_unsettled_and_unknown_charges_are_separate_and_free_attempts_are_omitte
         "groups": [{"key": "model", "rows": 4, "spent_uc": 1700, "unsettled_uc": 10, "unknown_uc": 1}]
     }
     text = report.render_document().to_plain_text()
-    assert all(expected in text for expected in ("Spent $0.0025 on 4 rows.", "Unsettled: ", "Unknown: "))
+    assert all(expected in text for expected in ("Spent $0.00250 on 4 results", "Unsettled: ", "Unknown: "))
 
 
 def test_credits_are_not_added_to_dollars_and_variations_are_one_row():
@@ -75,7 +75,10 @@ def test_credits_are_not_added_to_dollars_and_variations_are_one_row():
 
     report = build_report(attempts, by=["approver"])
 
-    assert report.render_document().headline == "Spent $0.5000 and 16 credits on 2 rows."
+    assert (
+        report.render_document().headline
+        == "Spent $0.5000 and 16 credits on 2 results, superseded ones included."
+    )
     assert report.to_records() == [
         {"approver": "finance", "rows": 2, "spent_usd": Decimal("0.5"), "spent_uc": 340_000}
         | {"spent_credits": 16, "provisional_credits": 16}
@@ -151,13 +154,16 @@ def test_unknown_price_is_counted_and_not_reported_as_zero():
 
 
 @pytest.mark.parametrize(
-    ("amount", "spend", "quote"),
+    ("amount", "expected"),
     [
-        (0, "$0.00", "$0.00"),
-        (1, "$0.00000147", "$0.0001"),
-        (2600, "$0.00382353", "$0.0039"),
-        (680_001, "$1.00", "$1.01"),
+        (0, "$0.00"),
+        (1, "$0.00000148"),
+        (2600, "$0.00383"),
+        (15_600, "$0.0230"),
+        (680_000, "$1.00"),
+        (680_001, "$1.01"),
     ],
 )
-def test_spend_shows_its_true_amount_and_a_quote_rounds_up(amount, spend, quote):
-    assert (Currency.UC.format_spend(amount), Currency.UC.format_amount(amount)) == (spend, quote)
+def test_displayed_amount_is_sufficient_as_a_limit(amount, expected):
+    assert Currency.UC.format_amount(amount) == expected
+    assert Currency.UC.parse_amount(expected, label="A limit") >= amount

@@ -74,7 +74,7 @@ def test_unknown_price_is_never_zero():
 
 def test_quote_states_the_approval_limit():
     assert (
-        "An approval allows up to $1.50. Rows priced by tokens"
+        "An approval allows up to $1.50. A price by tokens"
         in render_quote(make_plan(make_generation(TOKENS))).to_plain_text()
     )
     assert (
@@ -103,7 +103,7 @@ def test_quote_lists_pending_reasons_and_price_sources():
     ).to_plain_text()
 
     for expected in (
-        "1 new, 1 changed (prompt, size), 12 no longer listed, 1 redo, 1 to try again, 49,800 already paid for.",
+        "1 new, 1 changed (prompt, size), 1 redo, 1 to try again, 49,800 already paid for. No longer listed: 12 rows.",
         "bought separately: 1 row, such as b and a.",
         "Account: balance $10.00, left on it today $0.00.",
         "about 10 min",

@@ -1,14 +1,17 @@
+import shlex
+from typing import get_args
+
 import pytest
 
 from evolink_flows.core.money import Currency
-from evolink_flows.core.result import Failure, Result
+from evolink_flows.core.result import Failure, Result, Status
 from evolink_flows.engine.outcome import build_summary
 from evolink_flows.engine.queries.status import UnknownOutcome
 from evolink_flows.engine.queries.totals import compute_totals
 from evolink_flows.ledger.state import LedgerState
 from evolink_flows.report.document import Document
 from evolink_flows.report.status import describe_unknown_outcomes
-from evolink_flows.report.summary import render_summary
+from evolink_flows.report.summary import build_command, render_summary
 
 
 def make_result(status, code=None, **fields):
@@ -29,7 +32,7 @@ def render_text(*results):
         (make_result("failed", "bad_request", task_id=None), "Change their input"),
         (make_result("failed", "service_error", has_pending_work=True), "the next run quotes again"),
         (make_result("rejected", "blank", has_pending_work=True), "with attempts left"),
-        (make_result("rejected", "review", is_row_selected=True), "1 rejected"),
+        (make_result("rejected", "review", has_usable_candidate=True), "1 rejected"),
         (make_result("undelivered", "not_downloaded"), "evolink-flows collect out"),
         (make_result("unknown", "reply_lost"), "evolink-flows status out"),
     ],
@@ -45,7 +48,42 @@ def test_redo_by_status_is_advised_only_if_it_selects_no_input_error():
     redoable = make_result("failed", "unknown_error")
 
     assert "redo out --status failed" in render_text(redoable)
-    assert "redo out ID" in render_text(redoable, make_result("failed", "content_policy_violation"))
+    text = render_text(redoable, make_result("failed", "content_policy_violation"))
+    assert "redo out --status failed --error=unknown_error\n" in text
+
+
+def test_losing_candidate_gets_no_advice():
+    text = render_text(
+        make_result("stored"), make_result("failed", "unknown_error", has_usable_candidate=True)
+    )
+
+    assert not any(word in text for word in ("redo", "Change their input", "Not complete"))
+
+
+def test_each_example_has_its_own_message():
+    results = [
+        Result(
+            f"r{index}", "rejected", "model", {}, {}, Currency.UC, error=Failure("size", f"It is {index} px.")
+        )
+        for index in range(25)
+    ]
+    summary = build_summary("out", compute_totals(results, None), LedgerState(), 0, Currency.UC, None)
+
+    markdown = render_summary(summary).to_markdown()
+
+    assert all(f"` It is {index} px. ` | ` r{index} `" in markdown for index in range(3))
+    assert "22 more in results.csv" in markdown
+
+
+@pytest.mark.parametrize("status", sorted(set(get_args(Status)) - {"stored"}))
+def test_failed_outcome_has_a_cause(status):
+    assert "Not complete, because 1 row " in render_text(make_result("stored"), make_result(status, "code"))
+
+
+def test_command_survives_the_shell():
+    command = build_command("/my out/it's", "redo", ids=["-a b"])
+
+    assert shlex.split(str(command)) == ["evolink-flows", "redo", "/my out/it's", "--", "-a b"]
 
 
 def test_remaining_rows_show_their_price_only_if_all_have_one():

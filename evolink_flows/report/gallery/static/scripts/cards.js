@@ -7,7 +7,9 @@ import { getStatus, getVerdict, isPassedOn } from "./verdicts.js";
 const MAX_CARD_FILES = 4;
 const MAX_CARD_COLUMNS = 3;
 
-export const createBadge = (kind, text = kind) => createElement(`span.badge.${kind}`, {}, text);
+export const getStatusLabel = (status) => (status === "pending_checks" ? "waiting for a check" : status);
+export const createBadge = (kind, text = getStatusLabel(kind)) =>
+  createElement(`span.badge.${kind}`, {}, text);
 
 export function createBadges(result) {
   const status = getStatus(result);

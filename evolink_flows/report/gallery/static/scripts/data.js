@@ -40,7 +40,7 @@ export const getPrompt = (result) => result.input.prompt ?? result.input.input ?
 export const getOwnValue = (values, name) => (Object.hasOwn(values, name) ? values[name] : undefined);
 export const isManualStep = (step) => selectByStep.get(step) === "manual";
 export const isReviewable = (result) =>
-  Boolean(result?.attemptId) && ["stored", "rejected"].includes(result.status);
+  Boolean(result?.attemptId) && ["stored", "pending_checks", "rejected"].includes(result.status);
 export const listFailedChecks = (attempt) =>
   attempt.checks?.filter((check) => check.status === "failed") ?? [];
 

@@ -31,7 +31,9 @@ function formatCost(item, amount) {
   const prefix = item.unknown_cost_count ? "≥ " : "";
   const units = Math.ceil(amount);
   if (item.currency === "credits") return prefix + formatCount(units, "credit");
-  const digits = units > 0 && units < overview.ucPerUsd ? 4 : 2;
+  // The rule of `Currency.format_amount`.
+  const exponent = Math.floor(Math.log10(units / overview.ucPerUsd));
+  const digits = units > 0 && exponent < 0 ? Math.max(4, 2 - exponent) : 2;
   const dollars = Math.ceil((units * 10 ** digits) / overview.ucPerUsd) / 10 ** digits;
   return `${prefix}$${dollars.toLocaleString("en", { minimumFractionDigits: digits })}`;
 }

@@ -1,4 +1,5 @@
 // The header, and the controls that mirror the URL's parameters.
+import { getStatusLabel } from "./cards.js";
 import { allResults, getOwnValue, isManualStep, overview, selectByStep } from "./data.js";
 import { formatNumber, getElement } from "./dom.js";
 import { AXES, getAxis, isComparing, rebuildListing } from "./listing.js";
@@ -42,7 +43,7 @@ export function renderStatusFilter() {
   fillSelect(
     "status",
     "Any status",
-    statuses.map((status) => [status, `${status} · ${formatNumber(getCount(status))}`]),
+    statuses.map((status) => [status, `${getStatusLabel(status)} · ${formatNumber(getCount(status))}`]),
   );
 }
 

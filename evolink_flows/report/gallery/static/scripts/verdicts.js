@@ -22,7 +22,8 @@ export function getStatus(result) {
   const verdict = getVerdict(result);
   if (verdict === result.verdict || !isReviewable(result)) return result.status;
   const isRejected = verdict ? verdict === "reject" : listFailedChecks(result).length > 0;
-  return isRejected ? "rejected" : "stored";
+  if (isRejected) return "rejected";
+  return !verdict && result.checks?.some((check) => check.status === "error") ? "pending_checks" : "stored";
 }
 
 const listAccepted = (result) => listAlternatives(result).filter((other) => getVerdict(other) === "accept");

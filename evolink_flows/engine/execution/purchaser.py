@@ -79,7 +79,7 @@ class Purchaser:
             if files := row.files:
                 try:
                     handles = await stack.enter_async_context(
-                        self.uploader.lease_handles(files, purchase.priority)
+                        self.uploader.lease_handles(files, purchase.priority, row)
                     )
                 except QuotaFullError:
                     for file, url in await self._list_result_urls(purchase.parent_attempts):
@@ -89,7 +89,7 @@ class Purchaser:
                         raise
                     others = [file for file in files if file.sha256 not in handles]
                     handles |= await stack.enter_async_context(
-                        self.uploader.lease_handles(others, purchase.priority)
+                        self.uploader.lease_handles(others, purchase.priority, row)
                     )
             submission = PendingSubmission(
                 generation,

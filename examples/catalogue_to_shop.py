@@ -37,5 +37,5 @@ def publish_catalogue(
         )
 
     # Each SKU gets its selected photo and its clip, such as 007.png and 007.mp4.
-    export_task(destination, shop, name="{meta.sku}.{ext}", iptc=True)
+    export_task(destination, shop, name="{meta.sku}.{ext}", iptc=True, metadata=["prompt", "meta.sku"])
     return costs(destination, by="meta.campaign").to_records()

@@ -75,8 +75,9 @@ def export_task(
 async def estimate_for_export(settings: RunSettings, job: Job, manifest: Any) -> Plan:
     """Run `estimate`, and refuse `export_to` and `export_name` now if the export would fail after the purchase."""
     if not settings.export_to:
-        if settings.export_name:
-            raise InputError("`export_name` has no effect without `export_to`. Give both, or neither.")
+        for name in ("export_name", "export_metadata"):
+            if getattr(settings, name):
+                raise InputError(f"`{name}` has no effect without `export_to`. Give both, or neither.")
         return await tasks.estimate(job, manifest)
     location, _ = await load_storage(settings.export_to, settings.aws_block)
     context = FlowRunContext.get()
@@ -87,10 +88,11 @@ async def estimate_for_export(settings: RunSettings, job: Job, manifest: Any) ->
             "Give `export_to` as s3://bucket/prefix, or as an absolute path."
         )
     ledger, target = job.destination.ledger, open_store(location, job.options.aws)
+    columns = MetadataColumns(settings.export_metadata)
     export_plan = ExportPlan(ledger.store, target, ExportOptions(NameTemplate(settings.export_name or None)))
 
     def validate_target() -> None:
-        state = ExportState(target, MetadataColumns())
+        state = ExportState(target, columns)
         validate_metadata_files(target, state)
         state.validate_writable()
 
@@ -118,6 +120,7 @@ async def export_job_results(settings: RunSettings, job: Job) -> None:
             job.destination.location,
             settings.export_to,
             name=settings.export_name or None,
+            metadata=settings.export_metadata,
             aws_block=settings.aws_block,
         )
     except EvolinkFlowsError as error:

@@ -80,6 +80,14 @@ class RunSettings(CollectSettings):
             is_flow_only=True,
         ),
     ] = None
+    export_metadata: Annotated[
+        str | None,
+        Option(
+            "Export metadata",
+            "The prompt and cells to publish with the files, such as prompt,meta.sku or *.",
+            is_flow_only=True,
+        ),
+    ] = None
 
 
 def list_options(command: Command) -> list[DeclaredOption]:

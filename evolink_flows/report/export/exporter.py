@@ -42,9 +42,14 @@ type _OutdatedFile = tuple[ExportedFile, FileStatus, str | None]
 
 async def export_results(ledger: LedgerReader, target: Store, options: ExportOptions) -> ExportReport:
     export_plan = ExportPlan(ledger.store, target, options)
-    has_live_run = await is_lease_held(ledger, time.time)
     await ledger.load_index()
-    plan = await ledger.load_current_plan()
+    plan, has_live_run = await ledger.load_current_plan(), False
+    # Watching the lease can take seconds, and it matters only where a rule selects.
+    if plan and any(
+        step.select not in ("all", "manual") for spec in plan.specs for step in spec.steps.values()
+    ):
+        has_live_run = await is_lease_held(ledger, time.time)
+        plan = await ledger.load_current_plan()
     state = await ledger.retry.call(lambda: asyncio.to_thread(ExportState, target, options.metadata))
     classifier = FileClassifier(plan, options.template, state)
     if plan and options.step is not None and options.step not in classifier.steps:
@@ -226,7 +231,8 @@ class _Exporter:
             or compute_object_hash(self._source, file.source_path) != file.source_sha256
         ):
             return False
-        ids = {"id": slot.row_id + file.id.removeprefix(file.row_id), "row_id": slot.row_id}
+        row_id = file.row_id or self._ledger.get_attempt(file.attempt_id).item.get_row_id()
+        ids = {"id": slot.row_id + file.id.removeprefix(row_id), "row_id": slot.row_id}
         metadata = file.metadata and file.metadata | ids
         moved = replace(file, name=name, metadata=metadata, sha256=None, size=listed.size, **ids)
         if is_added := self._plan.add_moved_file(moved, slot.key):

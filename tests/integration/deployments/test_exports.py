@@ -35,6 +35,7 @@ def test_export_parameters_are_validated_before_purchase(account, tmp_path):
 
     for parameters, message in [
         ({"export_name": BY_SKU}, "without `export_to`"),
+        ({"export_to": str(tmp_path), "export_metadata": "sku"}, "unknown name 'sku'"),
         ({"export_to": account.destination}, "is the destination"),
         ({"export_to": str(tmp_path), "export_name": BY_SKU}, "both need the name"),
     ]:
@@ -43,7 +44,7 @@ def test_export_parameters_are_validated_before_purchase(account, tmp_path):
     assert account.books.spent_uc == 0
 
     (tmp_path / "b.png").write_bytes(b"mine")
-    with pytest.raises(IncompleteError, match=r"in the way: b\.png") as raised:
-        run_flow(["a", "b"], export_to=str(tmp_path), export_name=BY_SKU)
+    with pytest.raises(IncompleteError, match=r"has the name: b\.png") as raised:
+        run_flow(["a", "b"], export_to=str(tmp_path), export_name=BY_SKU, export_metadata="meta.sku")
     assert raised.value.summary.ok
-    assert list(read_metadata(tmp_path)) == ["a.png"]
+    assert {name: row["meta.sku"] for name, row in read_metadata(tmp_path).items()} == {"a.png": "a"}

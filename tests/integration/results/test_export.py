@@ -1,5 +1,9 @@
+import errno
 import json
+import os
+import tempfile
 import uuid
+from pathlib import Path
 
 import boto3
 import pyarrow.parquet
@@ -224,3 +228,32 @@ def test_metadata_format_changes_and_foreign_metadata_is_refused(destination, ta
     with pytest.raises(InputError, match="other than an export"):
         export(destination, target)
     assert snapshot_files(target) == before
+
+
+def test_results_without_a_file_are_counted(service, tmp_path, target):
+    run_rows(tmp_path / "job", make_products("a", model="sandbox-lyrics"))
+    report = export(tmp_path / "job", target)
+    assert (report.fileless_count, "1 result without a file" in str(report)) == (1, True)
+
+
+def test_unlistable_entries_in_the_target_are_ignored(destination, target, monkeypatch):
+    (target / "private").mkdir(parents=True)
+    (target / os.fsdecode(b"caf\xe9.png")).write_bytes(b"mine")
+    (target / "loop").symlink_to("loop")
+    # Permissions do not bind root, so the denial is simulated.
+    scandir, access = os.scandir, os.access
+
+    def scan_directory(path):
+        if path == target / "private":
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", scan_directory)
+    monkeypatch.setattr(os, "access", lambda path, mode: Path(path).name != "private" and access(path, mode))
+    assert export(destination, target, name=BY_SKU).copied_count == 3
+
+
+def test_full_temporary_directory_is_reported(destination, target, monkeypatch, run_cli):
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda: Path("/dev/full").open("w+b"))  # noqa: SIM115
+    status, output = run_cli("export", destination, "--to", target)
+    assert (status != 0, "TMPDIR" in output, list_names(target)) == (True, True, [])

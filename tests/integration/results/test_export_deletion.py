@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from unittest.mock import AsyncMock
 
 import pytest
 
 from evolink_flows import InputError, export
 from evolink_flows.core.plan import ApprovalDecision
+from evolink_flows.engine.planning.dependencies import RowState
 from evolink_flows.storage import open_store
 from tests.integration.results.helpers import (
     BY_SKU,
@@ -180,6 +182,18 @@ def test_renamed_step_keeps_its_files(service, tmp_path, target, name, expected)
     report = export(destination, target, name=BY_SKU, step="image")
     assert (report.copied_count, report.unchanged_count) == expected
     assert read_metadata(target)["007.png"]["step"] == "image"
+
+
+@pytest.mark.parametrize(("has_live_run", "expected_count"), [(True, 0), (False, 1)])
+def test_open_selection_is_not_exported_during_a_run(
+    service, tmp_path, target, monkeypatch, has_live_run, expected_count
+):
+    monkeypatch.setattr(RowState, "list_open_choices", lambda state: [])
+    run_rows(destination := tmp_path / "job", MUG, pipeline=build_pipeline())
+    monkeypatch.setattr(
+        "evolink_flows.report.export.exporter.is_lease_held", AsyncMock(return_value=has_live_run)
+    )
+    assert export(destination, target, name=BY_SKU).copied_count == expected_count
 
 
 def raise_error(file):

@@ -67,9 +67,8 @@ class Job:
         """
         session, pilot = self.session, self.options.pilot
         self._validate_single_source(source)
-        if saved := await self._load_saved_plan():
+        if (saved := await self._load_saved_plan()) and await session.load_functions(saved):
             self.plan = saved
-            await self._load_functions(saved)
             await session.authenticate()
             await self._recover_destination()
             return saved
@@ -90,7 +89,7 @@ class Job:
         if plan is None or self._ledger.state.revision != revision:
             await session.authenticate()
             plan = await self._create_plan(job_input, pilot)
-        if plan.diff.unchecked_count:
+        if await session.mark_for_recheck(plan) or plan.diff.unchecked_count:
             async with session.open_controller(plan) as controller:
                 await controller.run_to_completion()
             plan = await self._create_plan(job_input, pilot)
@@ -206,18 +205,6 @@ class Job:
         if approval and approval.is_automatic and self._limits.monthly_allowance is not None:
             return None  # Other runs may have used the allowance since, so it is checked again.
         return await self._ledger.plans.load_plan(quote.plan_id)
-
-    async def _load_functions(self, plan: Plan) -> None:
-        """The plan has only the functions' names, which are never imported from the ledger."""
-        steps = plan.spec.steps.values()
-        names = {name for step in steps for name in step.checks}
-        if names := names.union(step.select for step in steps if step.has_scoring_function):
-            self.session.functions = await asyncio.to_thread(self.options.load_functions)
-        if missing_names := sorted(names - self.session.functions.keys()):
-            raise InputError(
-                f"This run was quoted with the function {missing_names[0]}, which its options no longer name. "
-                "Restore it, or start a new run."
-            )
 
     async def _recover_destination(self) -> None:
         await self.session.acquire_lease()

@@ -267,10 +267,7 @@ class Options:
     def recheck_names(self) -> Sequence[str]:
         return [self.recheck] if isinstance(self.recheck, str) else self.recheck
 
-    def load_functions(self) -> Mapping[str, Callable[..., Any]]:
-        return self.import_functions().functions
-
-    def import_functions(self) -> FunctionRegistry:
+    def load_functions(self) -> FunctionRegistry:
         """Import the user's checks and scoring functions without reading the table. Blocks."""
         return load_functions(self.pipeline, self._step_options, self.aws)
 

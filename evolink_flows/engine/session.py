@@ -99,7 +99,7 @@ class JobSession:
         if not (names := {name for step in steps for name in step.function_names}):
             return True
         # The plan has only names, which are never imported from the ledger.
-        registry = await asyncio.to_thread(self._options.import_functions)
+        registry = await asyncio.to_thread(self._options.load_functions)
         current_names = {name: registry.former_names.get(name, name) for name in names}
         self.functions = {
             name: registry.functions[current]

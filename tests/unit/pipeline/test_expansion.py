@@ -1,5 +1,6 @@
 import openpyxl
 import pytest
+from msgspec.structs import replace
 
 from evolink_flows.core.pipeline import GenerationSpec, StepSpec
 from evolink_flows.core.row import compute_row_hash
@@ -206,7 +207,8 @@ def test_models_include_cells_matrix_values_and_fallbacks():
 def test_check_options_add_to_every_step():
     steps = {"a": build_step(checks="builtins:all", skip_checks=["blank"]), "b": build_step()}
     job = load_job({"steps": steps}, checks=["builtins:any"], skip_checks=["blank", "duration"])
-    assert job.spec.steps == {
+    assert all(step.identities.keys() == set(step.checks) for step in job.spec.steps.values())
+    assert {name: replace(step, identities={}) for name, step in job.spec.steps.items()} == {
         "a": StepSpec("a", checks=("builtins:all", "builtins:any"), skip_checks=("blank", "duration")),
         "b": StepSpec("b", checks=("builtins:any",), skip_checks=("blank", "duration")),
     }

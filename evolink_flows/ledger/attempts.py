@@ -53,6 +53,10 @@ class SubmissionItem(Struct, frozen=True, omit_defaults=True):
     kind: Kind | None = None
     """The model's. None before format 3."""
 
+    @property
+    def is_before_format_3(self) -> bool:
+        return not self.row_id
+
     def get_row_id(self) -> str:
         if self.row_id:
             return self.row_id

@@ -1,7 +1,5 @@
 """Read what release 0.2.0 stored. Its events and rows decode unchanged, apart from what is translated here."""
 
-from typing import Any
-
 import msgspec
 from msgspec.structs import replace
 
@@ -50,12 +48,3 @@ def translate_segment(content: msgspec.Raw, location: str) -> tuple[int, str, li
                 replace(event, can_select=False) if isinstance(event, events.VerdictRecorded) else event
             )
     return segment.number, segment.writer, translated, segment.is_late_write
-
-
-def collapse_braces(value: Any) -> Any:
-    """Return an input as release 0.2.0 rendered it, which took the `}}` of a JSON prompt for an escaped brace."""
-    if isinstance(value, dict):
-        return {key: collapse_braces(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [collapse_braces(item) for item in value]
-    return value.replace("}}", "}") if isinstance(value, str) else value

@@ -1,13 +1,15 @@
 """Accumulate the parsed cells, defaults and rendered templates of one row."""
 
+import contextlib
 import functools
 from typing import Any
 
 from evolink_flows.core.row import Row
+from evolink_flows.core.text import strip_url_credentials
 from evolink_flows.manifest.cells import reject_spreadsheet_error
 from evolink_flows.manifest.columns import Column
 from evolink_flows.manifest.table import normalize_header
-from evolink_flows.manifest.templates import render_template
+from evolink_flows.manifest.templates import describe_decimal_text, escape_json_braces, render_template
 from evolink_flows.manifest.values import CellError, parse_text, to_json_value
 
 EMPTY_CELL_MESSAGE = (
@@ -16,7 +18,15 @@ EMPTY_CELL_MESSAGE = (
 
 
 class RowDraft:
-    __slots__ = ("_invalid_names", "default_id", "errors", "values")
+    __slots__ = (
+        "_former_variables",
+        "_invalid_names",
+        "decimal_note",
+        "default_id",
+        "errors",
+        "former_input",
+        "values",
+    )
 
     def __init__(self, default_id: str) -> None:
         self.default_id = default_id
@@ -24,7 +34,14 @@ class RowDraft:
         """By `Column.target`, then by dotted name."""
         self.errors: dict[str | None, str] = {}
         """Messages by column name. The key None is the whole row."""
+        self.former_input: dict[str, Any] | None = None
+        self._former_variables: dict[str, Any] | None = None
+        self.decimal_note: str | None = None
         self._invalid_names: tuple[str, ...] = ()
+
+    @property
+    def row_id(self) -> str:
+        return strip_url_credentials(self.values["row"].get("id", self.default_id))
 
     def parse_value(self, column: Column, value: Any) -> None:
         if column.target != "meta":
@@ -57,6 +74,8 @@ class RowDraft:
                 if (value := variables.get(key)) is None:
                     raise CellError(EMPTY_CELL_MESSAGE)
                 reject_spreadsheet_error(value)
+                if column.parse is parse_text:
+                    self.decimal_note = self.decimal_note or describe_decimal_text(placeholder, value)
                 return parse_text(value)
             except CellError as error:
                 is_complete = False
@@ -66,26 +85,41 @@ class RowDraft:
                 return ""
 
         try:
-            rendered = render_template(template, get_text)
+            escaped = escape_json_braces(template)
+            rendered = render_template(escaped, get_text)
             if not is_complete:
                 self._invalid_names += get_placeholder_names(column.target, column.name)
             elif (value := to_json_value(rendered)) is not None:
                 self.parse_value(column, value)
+                if escaped != template or self._former_variables:
+                    variables |= self._former_variables or {}
+                    self._keep_former_value(column, render_template(template, get_text))
         except CellError as error:
             self.add_error(column, column.name, error)
+
+    def _keep_former_value(self, column: Column, rendered: Any) -> None:
+        """Record what release 0.2.0 rendered for `column`, which a later template may use."""
+        with contextlib.suppress(CellError):  # Then it was never bought.
+            value = column.parse(to_json_value(rendered))
+            if value != self.values[column.target].get(column.name):
+                names = get_placeholder_names(column.target, column.name)
+                self._former_variables = (self._former_variables or {}) | dict.fromkeys(names, value)
+                if column.target == "input":
+                    self.former_input = (self.former_input or {}) | {column.name: value}
 
     def build_row(self, line: int) -> Row:
         fields, inputs = self.values["row"], self.values["input"]
         if not inputs and not self.errors:
             self.errors[None] = "The row has no prompt and no other input. Complete it or delete it."
         return Row(
-            id=fields.get("id", self.default_id),
+            id=self.row_id,
             model=fields.get("model", ""),
             input=self._nest_inputs(inputs) if "." in "".join(inputs) else inputs,
             meta=self.values["meta"],
             line=line,
             media_seconds=fields.get("media_seconds"),
             has_default_id="id" not in fields,
+            former_input=self.former_input,
         )
 
     def _nest_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:

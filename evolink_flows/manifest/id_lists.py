@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from evolink_flows.core.text import strip_url_credentials
 from evolink_flows.core.validation import ValidationIssue
 from evolink_flows.manifest import cells
 from evolink_flows.manifest.delimited import read_delimited, read_lines
@@ -128,7 +129,7 @@ def _parse_cell(column_name: str, value: Any, is_typed: bool) -> str | None:
     if value is None:
         return None
     if column_name != "verdict":
-        identifier = cells.parse_identifier(value)
+        identifier = strip_url_credentials(cells.parse_identifier(value))
         return identifier if is_typed else unescape_formula(identifier)
     spelling = normalize_header(str(value))
     for verdict, spellings in _VERDICT_SPELLINGS.items():

@@ -52,7 +52,7 @@ def load_manifest(
     if is_results:
         table, template_only_columns = run_reports.convert_results(table, options)
 
-    builder = RowBuilder(table, options, vendor, template_only_columns)
+    builder = RowBuilder(table, options, vendor, template_only_columns, has_built_prompts=is_failed_rows)
     rows = Spool(
         Row, attach_references(builder.build_rows(), vendor, get_source_path(source), aws, table.issues)
     )

@@ -23,7 +23,7 @@ from evolink_flows.manifest.table import (
     quote_values,
     validate_header,
 )
-from evolink_flows.manifest.templates import find_placeholders
+from evolink_flows.manifest.templates import describe_jinja_placeholder, find_placeholders
 from evolink_flows.manifest.values import (
     CellError,
     FormattedText,
@@ -53,7 +53,10 @@ class RowBuilder:
         options: ManifestOptions,
         vendor: Vendor,
         template_only_columns: Iterable[str] = (),
+        *,
+        has_built_prompts: bool = False,
     ) -> None:
+        """With `has_built_prompts`, as in `failed.csv`, the prompt template does not wrap a row's prompt again."""
         self._table = table
         self._skip_empty = options.skip_empty
         self._resolver = create_column_resolver(
@@ -67,6 +70,7 @@ class RowBuilder:
         self._unknown_column_lines: dict[str, int | None] = {}
         self._wildcard_columns: list[str] = []
         self._formatted_cells: dict[str, FormattedText] = {}
+        self._decimal_note: str | None = None
         self._template_columns = set(map(normalize_header, list_template_columns(options)))
         self._constants, self._templates = _parse_defaults(options, create_column_resolver(vendor, options))
         self._available_placeholders = {"id"}
@@ -76,7 +80,9 @@ class RowBuilder:
             self._prompt = to_json_value(options.prompt)
         except CellError as error:
             raise InputError(f"`prompt`: {error}") from error
-        self._wraps_prompt = "prompt" in map(normalize_header, find_placeholders(self._prompt))
+        self._wraps_prompt = not has_built_prompts and "prompt" in map(
+            normalize_header, find_placeholders(self._prompt)
+        )
         self.is_prompt_unused = bool(self._prompt)
         self.skipped_ids = Spool(str)
 
@@ -96,9 +102,10 @@ class RowBuilder:
             row_count += 1  # Skipped rows count too, so that completing one changes no other default id.
             self._apply_options(draft)
             if self._skip_empty and EMPTY_CELL_MESSAGE in draft.errors.values():
-                self.skipped_ids.append(draft.values["row"].get("id", draft.default_id))
+                self.skipped_ids.append(draft.row_id)
                 continue
             row = draft.build_row(line)
+            self._decimal_note = self._decimal_note or draft.decimal_note
             if (first_line := id_index.add(row.id, line)) is not None:
                 draft.errors["id"] = f"Line {first_line} has this id too. Ids must be unique."
             if not draft.errors:
@@ -114,6 +121,8 @@ class RowBuilder:
         """Yield the sentences for the quote. Call after `build_rows` is exhausted."""
         if self.skipped_ids:
             yield f"Skipped {format_count(len(self.skipped_ids), 'row')} with an empty cell that a template needs."
+        if self._decimal_note:
+            yield self._decimal_note
         if names := self._wildcard_columns:
             suggestions = self._resolver.suggest_inputs(names, 0.85)
             yield " ".join([f"Copied to the results and not sent: {quote_values(names)}.", *suggestions])
@@ -189,6 +198,10 @@ class RowBuilder:
         return column
 
     def _reject_unknown_columns(self) -> None:
+        templates = [self._prompt, [template for _, template in self._templates]]
+        column_keys = self._available_placeholders.union(map(normalize_header, self._columns))
+        if message := describe_jinja_placeholder(templates, column_keys):
+            raise InputError(f"{self._table.name}: {message}")
         if lines := self._unknown_column_lines:
             message = self._resolver.describe_unknown_columns(list(lines))
             if not self._prompt and "prompt" not in self._available_placeholders:

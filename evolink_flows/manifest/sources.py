@@ -8,6 +8,7 @@ from evolink_flows.manifest.delimited import has_header, read_delimited, read_li
 from evolink_flows.manifest.files import SourceFile, TextFile
 from evolink_flows.manifest.frames import read_objects, read_parquet
 from evolink_flows.manifest.json_text import read_json
+from evolink_flows.manifest.parquet_dataset import is_directory, read_parquet_dataset
 from evolink_flows.manifest.table import HeaderPredicate, Table, build_empty_file_error
 from evolink_flows.storage import AwsSettings
 
@@ -27,6 +28,8 @@ def read_table(
     path = get_source_path(source)
     if path is None:
         return read_objects(source)
+    if is_directory(path):
+        return read_parquet_dataset(path, aws)
     file = SourceFile(path, aws)
     if (result := read_binary_table(file, is_known_header)) is not None:
         return result

@@ -8,7 +8,7 @@ import os
 import re
 import uuid
 from array import array
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Any, Self
 
@@ -115,6 +115,15 @@ def _convert_library_value(value: Any) -> Any:
     if hasattr(value, "tolist") and type_name != "longdouble":  # whose `tolist` returns itself
         return value.tolist()
     raise CellError(f"A value of type {type_name} cannot be used. Give text, a number, a list or a dict.")
+
+
+def map_strings(convert: Callable[[str], str], value: Any) -> Any:
+    """Return the JSON value with `convert` applied to each string, at any depth. Keys are kept."""
+    if isinstance(value, dict):
+        return {key: map_strings(convert, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_strings(convert, item) for item in value]
+    return convert(value) if isinstance(value, str) else value
 
 
 def parse_container(text: str) -> Any:

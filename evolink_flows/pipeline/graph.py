@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from evolink_flows.core.pipeline import GenerationSpec
+from evolink_flows.core.text import strip_url_credentials
 from evolink_flows.manifest.table import quote_value
+from evolink_flows.manifest.values import map_strings
 from evolink_flows.pipeline.ids import format_id_suffix, format_label
 from evolink_flows.pipeline.limits import MAX_GENERATIONS_PER_ROW
 from evolink_flows.pipeline.origin import Origin, suggest_name
@@ -93,7 +95,9 @@ def _merge_matrices(variants: Sequence[Variant]) -> dict[str, Any]:
     """Where two steps vary the same name, the earlier one's is qualified: `photo.model`."""
     last_steps = {name: variant.step for variant in variants for name in variant.matrix}
     return {
-        name if last_steps[name] == variant.step else f"{variant.step}.{name}": value
+        name if last_steps[name] == variant.step else f"{variant.step}.{name}": map_strings(
+            strip_url_credentials, value
+        )
         for variant in variants
         for name, value in variant.matrix.items()
     }

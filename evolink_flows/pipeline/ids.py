@@ -10,15 +10,19 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from evolink_flows.core.text import strip_url_credentials, strip_url_signatures
+from evolink_flows.manifest.values import map_strings
+
 _READABLE_TEXT = re.compile(r"[\w.:-]{1,40}")
 
 
 def format_matrix_value(value: Any) -> str:
     """`value` if it is short and has no separator, or else an excerpt and a hash."""
+    value = map_strings(strip_url_signatures, value)
     text = value if isinstance(value, str) else json.dumps(value, sort_keys=True)
     if _READABLE_TEXT.fullmatch(text):
         return text
-    excerpt = re.sub(r"\W+", "-", text)[:24].strip("-")
+    excerpt = re.sub(r"\W+", "-", strip_url_credentials(text))[:24].strip("-")
     return f"{excerpt}~{hashlib.sha256(text.encode()).hexdigest()[:8]}"
 
 

@@ -1,14 +1,17 @@
 """Compiles each input of a step against the manifest's cell parsers."""
 
+import contextlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from evolink_flows.core.row import Binding, ParentField
 from evolink_flows.core.vendor import FILE_TYPES, MIXED_FILE_TYPES, InputType, Vendor
 from evolink_flows.manifest import cells as cell_parsers
 from evolink_flows.manifest.columns import Column, ColumnResolver
+from evolink_flows.manifest.run_reports import peek_column_names
 from evolink_flows.manifest.table import Table
+from evolink_flows.manifest.templates import describe_jinja_placeholder, escape_json_braces
 from evolink_flows.manifest.values import CellError, FormattedText, parse_container, parse_text, to_json_value
 from evolink_flows.pipeline.origin import KeyPath, Origin
 from evolink_flows.pipeline.scalars import resolve_scalars
@@ -54,6 +57,8 @@ class InputTemplate:
     parent_fields: tuple[ParentField, ...] = ()
     is_whole_cell: bool = False
     """The template is one `{column}`, so the cell keeps its type."""
+    former: InputTemplate | None = None
+    """As release 0.2.0 compiled it, if that differs."""
 
     @property
     def is_constant(self) -> bool:
@@ -79,7 +84,9 @@ class InputCompiler:
         self._input_types = vendor.input_types
         self._columns = ColumnResolver(vendor, is_typed=True)
         self._table_columns = self._columns
+        self._column_keys: set[str] = set()
         if table is not None:
+            self._column_keys = peek_column_names(table)
             self._table_columns = ColumnResolver(
                 vendor, is_typed=table.is_typed, has_decimal_comma=table.has_decimal_comma
             )
@@ -101,12 +108,20 @@ class InputCompiler:
                 raise self._origin.build_error((*path, name), "It must be a mapping, such as {speed: fast}.")
 
     def compile_input(self, name: str, value: Any, path: KeyPath) -> InputTemplate:
+        name = "input.input" if name == "input" else name
+        if message := describe_jinja_placeholder(value, self._column_keys):
+            raise self._origin.build_error(path, message)
         try:
-            return self._compile("input.input" if name == "input" else name, value, path)
+            template = self._compile(name, value, path)
         except CellError as error:
             raise self._origin.build_error(path, str(error)) from None
+        if template.column.target == "input" and escape_json_braces(value) != value:
+            with contextlib.suppress(CellError):  # Then it was never bought.
+                if (former := self._compile(name, value, path, is_former=True)) != template:
+                    return replace(template, former=former)
+        return template
 
-    def _compile(self, name: str, value: Any, path: KeyPath) -> InputTemplate:
+    def _compile(self, name: str, value: Any, path: KeyPath, *, is_former: bool = False) -> InputTemplate:
         column = self._find_column(name, path)
         is_untyped = column.is_untyped_input
         is_list_of_text = column.parse in _TEXT_LIST_PARSERS
@@ -115,7 +130,7 @@ class InputCompiler:
             raise CellError(_EMPTY_VALUE_MESSAGE)
         if isinstance(value, str) and column.parse in _CONTAINER_PARSERS:
             value = parse_container(value) or value
-        compiled = compile_value(value)
+        compiled = compile_value(value, is_former=is_former)
         if not (templates := list(iter_templates(compiled))):
             constant = column.parse(compiled)
             if constant in ([], {}):
@@ -123,7 +138,8 @@ class InputCompiler:
             return InputTemplate(column, path, constant, constant)
         if any(template.is_dependent for template in templates):
             if column.parse in _CONTAINER_PARSERS:
-                compiled = compile_value(column.parse(value))  # a binding needs the input's final structure
+                # A binding needs the input's final structure.
+                compiled = compile_value(column.parse(value), is_former=is_former)
             elif not is_untyped:
                 parse_text(value)
             templates = list(iter_templates(compiled))

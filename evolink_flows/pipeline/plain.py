@@ -113,8 +113,10 @@ def _apply_matrix(manifest: Manifest, step: CompiledStep) -> Iterator[list[Row]]
         for variant in step.variants:
             values = dict(variant.matrix)
             model, seconds = values.pop("model", row.model), values.pop("media_seconds", row.media_seconds)
+            inputs = nest_inputs(row.input, values)
+            former_input = (row.former_input or {}) | variant.render_former_input({}) or None
             variants.append(
-                replace(row, model=model, media_seconds=seconds, input=nest_inputs(row.input, values))
+                replace(row, model=model, media_seconds=seconds, input=inputs, former_input=former_input)
             )
         yield variants
 

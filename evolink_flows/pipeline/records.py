@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from evolink_flows.core.spool import Spool
+from evolink_flows.core.text import strip_url_credentials
 from evolink_flows.core.validation import ValidationIssue
 from evolink_flows.manifest import run_reports
 from evolink_flows.manifest.cells import parse_identifier, reject_spreadsheet_error
@@ -17,7 +18,8 @@ from evolink_flows.manifest.table import (
     quote_value,
     validate_header,
 )
-from evolink_flows.manifest.values import CellError, FormattedText, to_json_value
+from evolink_flows.manifest.templates import describe_decimal_text
+from evolink_flows.manifest.values import CellError, FormattedText, parse_text, to_json_value
 from evolink_flows.pipeline.inputs import InputTemplate
 from evolink_flows.pipeline.origin import Origin, suggest_name
 from evolink_flows.pipeline.templates import Cells
@@ -77,6 +79,12 @@ class RecordReader:
             "id",
             *(field.key for template in self._templates for field in template.cell_fields),
         }
+        self._text_fields = [
+            field
+            for template in templates
+            if template.column.parse is parse_text
+            for field in template.cell_fields
+        ]
         self._required_keys = self._used_keys - {"id"}
         self._columns: dict[str, tuple[str, tuple[str, ...]]] = {}
         """By column name: its name in `meta`, and the placeholder keys that it fills."""
@@ -110,9 +118,18 @@ class RecordReader:
             if row_id is not None and not errors:
                 has_default_id = self._id_template is None and "id" not in cells
                 cells.setdefault("id", row_id)
+                if self._text_fields:
+                    self._note_decimal_text(cells)
                 yield TableRecord(row_id, line, cells, meta, has_default_id)
         if position:
             self._validate_placeholders()
+
+    def _note_decimal_text(self, cells: Cells) -> None:
+        for field in self._text_fields:
+            if note := describe_decimal_text(field.name, cells.get(field.key)):
+                self.table.notes.append(note)
+                self._text_fields = []
+                return
 
     def _read_cells(
         self, record: dict[str, Any], line: int
@@ -141,11 +158,11 @@ class RecordReader:
     def _build_id(self, cells: dict[str, Any], position: int) -> str:
         if self._id_template:
             row_id: str = self._id_template.render({"id": str(position), **cells}, [])
-            return row_id
+            return strip_url_credentials(row_id)
         if "id" not in cells:
             return str(position)
         reject_spreadsheet_error(cells["id"])
-        return parse_identifier(to_json_value(cells["id"]))
+        return strip_url_credentials(parse_identifier(to_json_value(cells["id"])))
 
     def _add_column(self, column_name: str, line: int | None) -> tuple[str, tuple[str, ...]]:
         keys = tuple(_get_column_keys(column_name) & self._used_keys)

@@ -1,5 +1,6 @@
 """Compiles a step into one variant for each matrix combination."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,8 +9,9 @@ from typing import Any
 
 from evolink_flows.core.pipeline import StepSpec
 from evolink_flows.core.row import Binding, Row
+from evolink_flows.core.text import strip_url_credentials
 from evolink_flows.manifest.table import quote_value
-from evolink_flows.manifest.values import CellError
+from evolink_flows.manifest.values import CellError, map_strings
 from evolink_flows.pipeline.functions import FunctionRegistry
 from evolink_flows.pipeline.ids import format_matrix_value
 from evolink_flows.pipeline.inputs import InputCompiler, InputTemplate
@@ -33,6 +35,7 @@ class Variant:
         self._templates = [template for template in (*shared, *matrix) if not template.is_constant]
         # A template's source reserves its position, so the input keeps the order of the definition.
         self._values = {template.column.name: template.source for template in (*shared, *matrix)}
+        self._former_templates = [template.former for template in (*shared, *matrix) if template.former]
         self._is_nested = any("." in name for name in self._values)
 
     def build_row(self, row_id: str, line: int, cells: Cells) -> Row:
@@ -53,7 +56,19 @@ class Variant:
         if self._is_nested:
             values = nest_inputs({}, values)
         seconds = None if isinstance(seconds, str) else seconds
-        return Row(row_id, model, values, line=line, media_seconds=seconds, bindings=tuple(bindings))
+        row = Row(row_id, model, values, line=line, media_seconds=seconds, bindings=tuple(bindings))
+        if self._former_templates:
+            row.former_input = self.render_former_input(cells)
+        return row
+
+    def render_former_input(self, cells: Cells) -> dict[str, Any]:
+        """See `Row.former_input`."""
+        values = {}
+        for template in self._former_templates:
+            with contextlib.suppress(CellError):  # Then it was never bought.
+                value = template.source if template.is_constant else template.render(cells, [])
+                values[template.column.name] = None if template.parent_fields else value
+        return values
 
 
 @dataclass(frozen=True)
@@ -135,7 +150,8 @@ def _compile_axis(
     for index, value in enumerate(values):
         template = compiler.compile_input(name, value, (*path, index))
         if templates.setdefault(format_matrix_value(template.source), template) is not template:
-            message = f"{quote_value(template.source)} is listed twice. For repeats, set candidates."
+            shown_value = map_strings(strip_url_credentials, template.source)
+            message = f"{quote_value(shown_value)} is listed twice. For repeats, set candidates."
             raise origin.build_error((*path, index), message)
     return list(templates.values())
 

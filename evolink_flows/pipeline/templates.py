@@ -9,7 +9,7 @@ from evolink_flows.core.row import Binding, ParentField
 from evolink_flows.manifest.cells import reject_spreadsheet_error
 from evolink_flows.manifest.drafts import EMPTY_CELL_MESSAGE
 from evolink_flows.manifest.table import normalize_header, quote_value
-from evolink_flows.manifest.templates import find_placeholders, render_template
+from evolink_flows.manifest.templates import escape_json_braces, find_placeholders, render_template
 from evolink_flows.manifest.values import CellError, parse_text
 from evolink_flows.pipeline.origin import KeyPath
 
@@ -75,19 +75,23 @@ class TextTemplate:
         return "".join([part if isinstance(part, str) else format_parent_field(part) for part in parts])
 
 
-def compile_value(value: Any, path: KeyPath = ()) -> Any:
-    """`value` with a `TextTemplate` for each string that has placeholders. Raises `CellError`."""
+def compile_value(value: Any, path: KeyPath = (), *, is_former: bool = False) -> Any:
+    """`value` with a `TextTemplate` for each string that has placeholders. Raises `CellError`.
+
+    With `is_former`, every `}}` is an escape, as it was in release 0.2.0.
+    """
     if isinstance(value, list):
-        return [compile_value(item, (*path, index)) for index, item in enumerate(value)]
+        return [compile_value(item, (*path, index), is_former=is_former) for index, item in enumerate(value)]
     if isinstance(value, dict):
-        return {key: compile_value(item, (*path, key)) for key, item in value.items()}
+        return {key: compile_value(item, (*path, key), is_former=is_former) for key, item in value.items()}
     if not isinstance(value, str):
         return value
+    escaped = value if is_former else escape_json_braces(value)
     if not list(find_placeholders(value)):
         # Without {{, a }} closes two objects of a JSON prompt and is no escape.
-        return render_template(value, str) if "{{" in value else value
+        return render_template(escaped, str) if "{{" in value else value
     # `to_json_value` refuses NUL, so it delimits the names unambiguously.
-    pieces = render_template(value, lambda name: f"\0{name}\0").split("\0")
+    pieces = render_template(escaped, lambda name: f"\0{name}\0").split("\0")
     parts = tuple(
         _parse_field(piece) if index % 2 else piece
         for index, piece in enumerate(pieces)

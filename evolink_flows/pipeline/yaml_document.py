@@ -8,6 +8,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.scanner import Scanner
 
 from evolink_flows.core.errors import InputError
 from evolink_flows.core.text import sanitize_line
@@ -18,14 +19,43 @@ from evolink_flows.pipeline.scalars import UnquotedScalar
 
 _NULL_SPELLINGS = frozenset(["", "~", "null"])
 _UNQUOTED_PLACEHOLDER = re.compile(r"\{[^{}:,\"']+\}")
+_HASH_WORD = re.compile(r" (#[^\s#][^\n]*)")
+_COLOUR_OR_NUMBER = re.compile(r"#(?:[0-9]|(?:[0-9A-Fa-f]{3}){1,2}\b)")
 _TOO_DEEP = (
     f"The file is nested more than {limits.MAX_DOCUMENT_DEPTH} levels deep, or an alias contains itself."
 )
 
 
+class _TabScanner(Scanner):
+    """YAML allows a tab wherever a space is not indentation, but ruamel.yaml's scanner does not."""
+
+    def scan_to_next_token(self) -> None:
+        super().scan_to_next_token()
+        reader = self.reader
+        while reader.peek() == "\t" and not self._is_in_indentation():
+            while reader.peek() in " \t":
+                reader.forward()
+            super().scan_to_next_token()
+
+    def scan_plain_spaces(self, indent: Any, start_mark: Any) -> Any:
+        length = 0
+        while self.reader.peek(length) in " \t":
+            length += 1
+        whitespace = self.reader.prefix(length)
+        self.reader.forward(length)
+        if self.reader.peek() in "\r\n\x85\u2028\u2029":
+            return super().scan_plain_spaces(indent, start_mark)
+        return [whitespace] if whitespace else []
+
+    def _is_in_indentation(self) -> bool:
+        reader = self.reader
+        return all(reader.peek(-offset) in " \t" for offset in range(1, reader.column + 1))
+
+
 def parse_yaml(name: str, text: str) -> tuple[Any, dict[KeyPath, int]]:
     """The document's value, and the line of each key path in it. JSON is valid YAML."""
     yaml = YAML(typ="base", pure=True)
+    yaml.Scanner = _TabScanner
     yaml.max_depth = limits.MAX_DOCUMENT_DEPTH
     try:
         with warnings.catch_warnings(action="ignore"):  # YAML allows an anchor to be redefined
@@ -50,7 +80,7 @@ def _build_syntax_error(name: str, text: str, error: MarkedYAMLError) -> InputEr
     lines = text.split("\n")
     line_text = "".join(lines[mark.line : mark.line + 1])
     nearby_text = "".join(lines[max(0, mark.line - 1) : mark.line + 1])
-    if "\t" in line_text:
+    if re.match(r" *\t", line_text):
         fix = "Indent with spaces, not tabs."
     elif "\N{NO-BREAK SPACE}" in nearby_text:
         fix = "Replace the no-break spaces (U+00A0) on or above this line with ordinary spaces."
@@ -79,6 +109,8 @@ class _NodeConverter:
         self._count_node(node, depth)
         self.lines.setdefault(path, node.start_mark.line + 1)
         if isinstance(node, ScalarNode):
+            if {"input", "matrix"}.intersection(path[2:3]) and not node.style:
+                self._reject_cut_text(node)
             return self._convert_scalar(node)
         if isinstance(node, SequenceNode):
             return [
@@ -94,6 +126,16 @@ class _NodeConverter:
             self.lines[*path, key] = key_node.start_mark.line + 1
             mapping[key] = self.convert_node(value_node, (*path, key), depth + 1)
         return mapping
+
+    def _reject_cut_text(self, node: ScalarNode) -> None:
+        """A `#word` one space after a sentence, a colour or a number is more likely text than a comment."""
+        match = _HASH_WORD.match(self._text, node.end_mark.index)
+        if match and node.value and (" " in node.value or _COLOUR_OR_NUMBER.match(match[1])):
+            raise self._build_error(
+                node,
+                f"YAML reads {quote_value(match[1])} as a comment, so it would not be sent. To send it, put the whole "
+                "text in quotes. To keep it a comment, and stored rows unchanged, put a space after the #.",
+            )
 
     def _convert_scalar(self, node: ScalarNode) -> str | None:
         if self._text.startswith("!", node.start_mark.index):

@@ -138,7 +138,7 @@ class RowEvaluator:
     def _find_child_key(self, row: Row, candidate: int) -> str:
         """Prefer the child's own key, unless only a key of an equivalent identity is paid for."""
         row_hash, suffix = compute_row_hash(self._vendor.name, row), f"-{candidate - 1}"
-        former_hashes = list_former_hashes(row, self._vendor)
+        former_hashes = list_former_hashes(row, self._vendor, self.ledger)
         if (former_hashes or self.ledger.has_request_hashes) and not self.ledger.get_history(
             row_hash + suffix
         ).is_paid:

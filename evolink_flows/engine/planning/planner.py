@@ -22,7 +22,7 @@ from evolink_flows.engine.planning.current_plan import DefaultIdResolver, matche
 from evolink_flows.engine.planning.dependencies import RowEvaluator, RowState
 from evolink_flows.engine.planning.diff import DiffBuilder, count_status
 from evolink_flows.engine.planning.generation_state import UPSTREAM_FAILED
-from evolink_flows.engine.planning.identity import list_former_hashes
+from evolink_flows.engine.planning.identity import DamagedInputs, list_former_hashes
 from evolink_flows.engine.planning.pricer import Pricer
 from evolink_flows.engine.planning.quoting import ChunkQuoter, UnpricedWork
 from evolink_flows.engine.planning.row_keys import KeyMatch, ListedGeneration, RowKeyTable, encode_cells
@@ -93,8 +93,13 @@ class Planner:
             self.report_progress(done_count * row_size + priced_count, job_input.row_count * row_size)
 
         rows = self._iter_planned_rows(job_input, iter_rows(), keys, previous)
+        damaged = DamagedInputs()
         batches = _iter_batches(
-            rows, RowEvaluator(plan, ledger, self.clock), diff, max(1, _BATCH_GENERATIONS // row_size)
+            rows,
+            RowEvaluator(plan, ledger, self.clock),
+            diff,
+            damaged,
+            max(1, _BATCH_GENERATIONS // row_size),
         )
         while batch := await asyncio.to_thread(next, batches, None):
             await quoter.quote_work(batch[1], report_progress)
@@ -107,6 +112,7 @@ class Planner:
             raise issues.build_error(job_input.name)
 
         plan.notes = list(dict.fromkeys([*plan.notes, *diff.list_notes()]))
+        plan.notes += [note for note in damaged.list_notes() if note not in plan.notes]
         if not plan.row_count:
             raise InputError(
                 f"No row of {job_input.name} has an id that matches `only`: {', '.join(job_input.only)}."
@@ -178,7 +184,7 @@ class Planner:
             for generation in map(row.generations.__getitem__, root_indexes):
                 yield ListedGeneration(
                     compute_row_hash(vendor.name, generation),
-                    " ".join(list_former_hashes(generation, vendor)) if has_attempts else "",
+                    " ".join(list_former_hashes(generation, vendor, self.ledger)) if has_attempts else "",
                     generation.id,
                     row.id,
                     generation.has_default_id,
@@ -235,6 +241,7 @@ def _iter_batches(
     rows: Iterable[tuple[PlannedRow, list[KeyMatch | None]]],
     evaluator: RowEvaluator,
     diff: DiffBuilder,
+    damaged: DamagedInputs,
     size: int,
 ) -> Iterator[tuple[list[PlannedRow], list[UnpricedWork]]]:
     for batch in itertools.batched(rows, size, strict=False):
@@ -244,6 +251,7 @@ def _iter_batches(
             states, pending = row_state.list_generations(), _find_pending_generations(row_state)
             for index, state in enumerate(states):
                 diff.count_generation(state, matches[index], is_pending=index in pending)
+                damaged.count_generation(state)
                 if index in pending:
                     explanation = diff.explain_pending(state, is_resolved=pending[index])
                     work.append(UnpricedWork(states, index, pending[index], *explanation))

@@ -53,3 +53,10 @@ def test_pipeline_columns_are_available_to_keep_and_templates(results_path):
 def test_failed_rows_file_is_recognized_by_its_columns(tmp_path):
     assert load_source(write_file(tmp_path, "id,prompt,meta.error_code\na,b,timeout")).is_failed_rows
     assert not load_source(write_file(tmp_path, "id,prompt\na,b", "failed.csv")).is_failed_rows
+
+
+def test_prompt_of_a_failed_row_is_not_wrapped_again(tmp_path):
+    path = write_file(tmp_path, "id,prompt,meta.error_code\na,Photo: mug,timeout")
+    assert [row.input for row in load_source(path, prompt="Photo: {prompt}").rows] == [
+        {"prompt": "Photo: mug"}
+    ]

@@ -1,10 +1,12 @@
 """Validation issues, and their aggregation into one error of bounded size."""
 
 import bisect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from evolink_flows.core.errors import InputError
 from evolink_flows.core.text import format_count, sanitize_line
@@ -25,6 +27,8 @@ class ValidationIssue(Struct, frozen=True):
     line: int | None = None
     id: str | None = None
     column: str | None = None
+    key: str | None = None
+    """The key of the pipeline, or the option, that sets the invalid value."""
 
     def __str__(self) -> str:
         return _format_issue(
@@ -32,6 +36,27 @@ class ValidationIssue(Struct, frozen=True):
             f"line {self.line}" if self.line is not None else "",
             f"id {self.id[:200]!r}" if self.id is not None else "",
         )
+
+
+class InputSource(NamedTuple):
+    column: str | None
+    key: str
+
+
+@dataclass(frozen=True)
+class InputSources:
+    """Where the user wrote each input, by step and input name. None stands for any step, or any other input."""
+
+    sources: Mapping[tuple[str | None, str | None], InputSource] = frozendict()
+
+    def locate_issue(self, issue: ValidationIssue, step: str | None) -> ValidationIssue:
+        """Replace the name of the model's input in `issue.column` with the user's own column and key."""
+        name = issue.column or ""
+        if source := self.sources.get((step, name)) or self.sources.get((step, name.partition(".")[0])):
+            return replace(issue, column=source.column, key=source.key)
+        if source := self.sources.get((step, None)):
+            return replace(issue, column=None, key=f"input {name!r} of {source.key}" if name else source.key)
+        return issue
 
 
 @dataclass(slots=True)
@@ -57,20 +82,30 @@ class IssueCollector:
     """Group issues by column and message, in bounded memory."""
 
     def __init__(self, issues: Iterable[ValidationIssue] = ()) -> None:
-        self._groups: dict[str | None, dict[str, _IssueGroup]] = {}
+        self._groups: dict[tuple[str | None, str | None], dict[str, _IssueGroup]] = {}
         self._group_count = 0
         self._issue_count = 0
+        self._last_line: int | None = None
+        self._line_issues: set[tuple[str | None, str | None, str]] = set()
         for issue in issues:
             self.add(issue)
 
     def add(self, issue: ValidationIssue) -> None:
+        """A line counts once for an issue that several of its generations have. They must be added together."""
+        if issue.line is None or issue.line != self._last_line:
+            self._last_line, self._line_issues = issue.line, set()
+        if (identity := (issue.column, issue.key, issue.message)) in self._line_issues:
+            return
+        self._line_issues.add(identity)
         self._issue_count += 1
         self._add_to_group([issue], 1)
 
-    def merge(self, other: IssueCollector) -> None:
+    def merge(self, other: IssueCollector, sources: InputSources | None = None) -> None:
+        """With `sources`, the columns of `other` are the names of inputs of any step."""
         self._issue_count += other._issue_count
         for group in other._list_groups():
-            self._add_to_group(group.examples, group.count)
+            examples = [sources.locate_issue(issue, None) if sources else issue for issue in group.examples]
+            self._add_to_group(examples, group.count)
 
     def __bool__(self) -> bool:
         return self._issue_count > 0
@@ -96,7 +131,7 @@ class IssueCollector:
         return InputError("\n  ".join(lines))
 
     def _add_to_group(self, examples: list[ValidationIssue], count: int) -> None:
-        column, message = examples[0].column, examples[0].message
+        column, message = (examples[0].column, examples[0].key), examples[0].message
         column_groups = self._groups.get(column, {})
         if (group := column_groups.get(message)) is None:
             if self._group_count >= MAX_GROUPS or len(column_groups) >= MAX_GROUPS_PER_COLUMN:
@@ -119,6 +154,6 @@ def _get_line(issue: ValidationIssue) -> int:
 
 def _format_issue(issue: ValidationIssue, *row_location: str) -> str:
     column = f"column {issue.column[:200]!r}" if issue.column is not None else ""
-    location = ", ".join(filter(None, [*row_location, column]))
+    location = ", ".join(filter(None, [*row_location, column, issue.key and sanitize_line(issue.key, 400)]))
     message = sanitize_line(issue.message, MAX_MESSAGE_CHARACTERS).encode(errors="replace").decode()
     return f"{location}: {message}" if location else message

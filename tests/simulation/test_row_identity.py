@@ -193,6 +193,50 @@ def test_trial_table_without_ids_replaces_the_rows_with_its_cells():
     }
 
 
+@pytest.mark.parametrize("columns", [{}, {"id": "C"}])
+def test_new_row_of_a_trial_table_leaves_an_equal_row_its_result(columns):
+    simulation = Simulation()
+    simulation.run(
+        [row | {"id": row["sku"]} if columns else row for row in make_twins("A", "B")], manifest=TEMPLATE
+    )
+    before = get_task_ids(simulation)
+
+    simulation.run(make_twins("C", **columns), manifest=TEMPLATE, only=["*"])
+
+    assert get_task_ids(simulation) == before | {"C": simulation.books.tasks[2].id}
+
+
+def test_renamed_row_of_a_partial_run_is_not_bought_again():
+    simulation = Simulation()
+    simulation.run(make_twins("A", id="old"), manifest=TEMPLATE)
+
+    assert simulation.run(make_twins("A", id="new"), manifest=TEMPLATE, only=["new"]).ok
+    assert len(simulation.books.tasks) == 1
+
+
+def test_trial_table_without_ids_finds_an_edited_row_by_its_sku():
+    simulation = Simulation()
+    simulation.run(make_twins("A", "B", "C"), manifest=TEMPLATE)
+    before = get_task_ids(simulation)
+
+    simulation.run([{"sku": "B", "name": "lamp", "owner": "shop"}], manifest=TEMPLATE, only=["*"])
+
+    assert list(simulation.read_results()) == ["1", "2", "3"]
+    assert get_task_ids(simulation) == before | {"B": simulation.books.tasks[3].id}
+
+
+def test_corrected_failed_csv_does_not_take_the_result_of_an_equal_row(tmp_path):
+    simulation, rows = Simulation(), make_image_rows(2, prompt="same")
+    rows[1]["prompt"] += " [moderate]"
+    simulation.run(rows)
+    (path := tmp_path / "failed.csv").write_bytes(
+        simulation.objects["failed.csv"].replace(b" [moderate]", b"")
+    )
+
+    assert simulation.run(str(path)).ok
+    assert len({line["task_id"] for line in simulation.read_results().values()}) == 2
+
+
 def test_first_partial_run_does_not_stand_for_the_whole_table():
     simulation, rows = Simulation(), make_image_rows(3)
     simulation.run(rows, only=["r0"])

@@ -1,7 +1,6 @@
 """Keep the rows that a partial run does not list, or that a full run skips, in the current plan."""
 
 import fnmatch
-import functools
 import itertools
 import uuid
 from collections.abc import Iterator, Sequence
@@ -14,58 +13,12 @@ from evolink_flows.core.pipeline import PipelineSpec
 from evolink_flows.core.plan import Plan, PlannedRow
 from evolink_flows.ledger.plans import PlanChunks
 
-_encode = msgspec.json.Encoder(order="sorted").encode
 _encode_row = msgspec.json.Encoder().encode
 _decode_row = msgspec.json.Decoder(PlannedRow).decode
 
 
 def matches_any_pattern(row_id: str, patterns: Sequence[str]) -> bool:
     return any(row_id == pattern or fnmatch.fnmatchcase(row_id, pattern) for pattern in patterns)
-
-
-class DefaultIdResolver:
-    """A position in a partial table is not a position in the full one, so such a row is found by its content."""
-
-    def __init__(self, current: Plan, chunks: PlanChunks, row_count: int) -> None:
-        self._current = current
-        self._chunks = chunks
-        self._is_same_table = row_count == current.row_count
-
-    def resolve_id(self, row: PlannedRow) -> None:
-        """Give `row` the id of the current row that it stands for, or else an unused number."""
-        first = row.generations[0]
-        lookups = [
-            ("row_key = ?", first.row_key),
-            ("meta = ?", _encode(first.row.meta) if first.row.meta else None),
-            ("id = ? AND has_default_id", row.id if self._is_same_table else None),
-        ]
-        for condition, value in lookups:
-            statement = f"SELECT rowid, id, has_default_id FROM unclaimed WHERE {condition} ORDER BY id != ?, 1 LIMIT 1"
-            for rowid, row_id, has_default_id in self._database.execute(statement, value, row.id):
-                self._database.execute("DELETE FROM unclaimed WHERE rowid = ?", rowid)
-                row.rename(row_id)
-                row.has_default_id = bool(has_default_id)
-                return
-        row.rename(str(next(self._unused_numbers)))
-
-    @functools.cached_property
-    def _database(self) -> TemporaryDatabase:
-        database = TemporaryDatabase("CREATE TABLE unclaimed (id, has_default_id, row_key, meta)")
-        database.execute_many(
-            "INSERT INTO unclaimed VALUES (?, ?, ?, ?)",
-            (
-                (row.id, row.has_default_id, row.generations[0].row_key, _encode(row.generations[0].row.meta))
-                for _, row in self._chunks.iter_rows(self._current)
-            ),
-        )
-        for column in ("id", "row_key", "meta"):
-            database.execute(f"CREATE INDEX unclaimed_{column} ON unclaimed ({column})")
-        return database
-
-    @functools.cached_property
-    def _unused_numbers(self) -> Iterator[int]:
-        ids = (row.id for _, row in self._chunks.iter_rows(self._current))
-        return itertools.count(max((int(each) for each in ids if each.isdecimal()), default=0) + 1)
 
 
 def merge_plans(current: Plan, plan: Plan, chunks: PlanChunks) -> Plan:

@@ -18,7 +18,7 @@ from evolink_flows.core.quote import QuoteBuilder
 from evolink_flows.core.row import compute_row_hash
 from evolink_flows.core.validation import IssueCollector, ValidationIssue
 from evolink_flows.engine.options import Options
-from evolink_flows.engine.planning.current_plan import DefaultIdResolver, matches_any_pattern
+from evolink_flows.engine.planning.current_plan import matches_any_pattern
 from evolink_flows.engine.planning.dependencies import RowEvaluator, RowState
 from evolink_flows.engine.planning.diff import DiffBuilder, count_status
 from evolink_flows.engine.planning.generation_state import UPSTREAM_FAILED
@@ -26,6 +26,7 @@ from evolink_flows.engine.planning.identity import DamagedInputs, list_former_ha
 from evolink_flows.engine.planning.pricer import Pricer
 from evolink_flows.engine.planning.quoting import ChunkQuoter, UnpricedWork
 from evolink_flows.engine.planning.row_keys import KeyMatch, ListedGeneration, RowKeyTable, encode_cells
+from evolink_flows.engine.planning.row_replacement import RowReplacements
 from evolink_flows.engine.planning.sampling import restrict_to_pilot
 from evolink_flows.engine.planning.selection import Choice
 from evolink_flows.ledger.plans import ChunkWriter
@@ -62,8 +63,11 @@ class Planner:
         await ledger.load_index()
         plan = self._create_header(job_input, max_cost)
         iter_rows = functools.partial(_iter_canonical_rows, job_input, models)
+        replacements = None
+        if previous and job_input.is_partial:
+            replacements = await asyncio.to_thread(self._find_replacements, job_input, iter_rows(), previous)
         keys = await asyncio.to_thread(
-            RowKeyTable, ledger, previous, self._iter_root_generations(spec, iter_rows())
+            RowKeyTable, ledger, previous, self._iter_root_generations(spec, iter_rows()), replacements
         )
         issues, quote, diff = (
             IssueCollector(),
@@ -92,7 +96,7 @@ class Planner:
         def report_progress(priced_count: int) -> None:
             self.report_progress(done_count * row_size + priced_count, job_input.row_count * row_size)
 
-        rows = self._iter_planned_rows(job_input, iter_rows(), keys, previous)
+        rows = self._iter_planned_rows(job_input, iter_rows(), keys, replacements)
         damaged = DamagedInputs()
         batches = _iter_batches(
             rows,
@@ -172,6 +176,20 @@ class Planner:
             redo_revision=self.ledger.state.redo_revision,
         )
 
+    def _find_replacements(
+        self, job_input: JobInput, rows: Iterable[ExpandedRow], previous: Plan
+    ) -> RowReplacements:
+        current_rows = (row for _, row in self.ledger.plans.iter_rows(previous))
+        replacements = RowReplacements(self.provider.capabilities.vendor, current_rows, rows)
+        if job_input.only:
+            row_ids = (row.id for row in job_input.iter_rows())
+            replacements.add_omitted_ids(
+                row_id for row_id in row_ids if not matches_any_pattern(row_id, job_input.only)
+            )
+        row_count = job_input.row_count + len(job_input.skipped_ids)
+        replacements.match_default_ids(has_same_row_count=row_count == previous.row_count)
+        return replacements
+
     def _iter_root_generations(
         self, spec: PipelineSpec, rows: Iterable[ExpandedRow]
     ) -> Iterator[ListedGeneration]:
@@ -192,19 +210,15 @@ class Planner:
                 )
 
     def _iter_planned_rows(
-        self, job_input: JobInput, rows: Iterable[ExpandedRow], keys: RowKeyTable, previous: Plan | None
+        self,
+        job_input: JobInput,
+        rows: Iterable[ExpandedRow],
+        keys: RowKeyTable,
+        replacements: RowReplacements | None,
     ) -> Iterator[tuple[PlannedRow, list[KeyMatch | None]]]:
-        """The rows that `only` leaves out are matched too, so that no other row takes their keys."""
         all_matches = keys.iter_matches()
-        resolver = (
-            DefaultIdResolver(previous, self.ledger.plans, job_input.row_count + len(job_input.skipped_ids))
-            if previous and job_input.is_partial
-            else None
-        )
         for expanded in rows:
             matches = [None if spec.parents else next(all_matches) for spec in job_input.spec.generations]
-            if job_input.only and not matches_any_pattern(expanded.id, job_input.only):
-                continue
             generations = [
                 PlannedGeneration(
                     row, match and match.row_key, self.provider.count_tasks(row), match and match.reused_from
@@ -214,8 +228,8 @@ class Planner:
             planned = PlannedRow(expanded.id, generations, generations[0].row.has_default_id)
             for generation, row_key in zip(generations, expanded.row_keys, strict=False):
                 generation.row_key = row_key
-            if resolver and planned.has_default_id and not expanded.row_keys:
-                resolver.resolve_id(planned)
+            if replacements and planned.has_default_id and not expanded.row_keys:
+                replacements.resolve_id(planned)
             yield planned, matches
 
     def _estimate_seconds(self, plan: Plan) -> float | None:
@@ -229,8 +243,10 @@ class Planner:
 
 
 def _iter_canonical_rows(job_input: JobInput, models: ModelTable) -> Iterator[ExpandedRow]:
-    """An unknown model keeps its name as typed. That is no error in a row that is already stored."""
+    """Yield the rows to run. An unknown model keeps its name as typed, which is no error in a stored row."""
     for row in job_input.iter_rows():
+        if job_input.only and not matches_any_pattern(row.id, job_input.only):
+            continue
         for generation in row.generations:
             if isinstance(model := models[generation.model], Model):
                 generation.model = model.id

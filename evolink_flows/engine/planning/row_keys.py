@@ -5,7 +5,7 @@ Rows with equal input are separate generations. `row_matching` decides which of 
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -15,6 +15,7 @@ from evolink_flows.core.plan import Plan
 from evolink_flows.core.row import Row
 from evolink_flows.core.text import strip_url_signatures
 from evolink_flows.engine.planning.row_matching import Cells, Claimant, Owner, assign_keys
+from evolink_flows.engine.planning.row_replacement import RowReplacements
 from evolink_flows.ledger.reader import LedgerReader, get_row_hash
 
 _encode = msgspec.json.Encoder(order="sorted").encode
@@ -46,9 +47,14 @@ def encode_cells(row: Row) -> bytes:
 
 class RowKeyTable:
     def __init__(
-        self, ledger: LedgerReader, current: Plan | None, generations: Iterable[ListedGeneration]
+        self,
+        ledger: LedgerReader,
+        current: Plan | None,
+        generations: Iterable[ListedGeneration],
+        replacements: RowReplacements | None,
     ) -> None:
-        """Blocks."""
+        """`replacements` is None in a full run. Blocks."""
+        self._replacements = replacements
         self._ledger = ledger
         self._current = current
         self._database = database = TemporaryDatabase(
@@ -73,7 +79,7 @@ class RowKeyTable:
             if row[0] is not None:
                 yield KeyMatch(*row[:3])
             elif len(keys := self._list_known_keys(generation := ListedGeneration(*row[3:]))) <= 1:
-                yield KeyMatch(keys[0] if keys else f"{generation.row_hash}-0")
+                yield KeyMatch(keys[0] if keys else next(self._iter_unused_keys(generation.row_hash, ())))
             else:
                 yield from self._match_group([generation], keys)
 
@@ -93,10 +99,20 @@ class RowKeyTable:
     def _is_listed(self, row_hash: str) -> bool:
         return bool(self._database.execute("SELECT 1 FROM listed WHERE row_hash = ? LIMIT 1", row_hash))
 
+    def _is_reserved(self, row_key: str) -> bool:
+        return self._replacements is not None and self._replacements.is_key_reserved(row_key)
+
+    def _iter_unused_keys(self, row_hash: str, known_keys: Container[str]) -> Iterator[str]:
+        for number in itertools.count():
+            if (key := f"{row_hash}-{number}") not in known_keys and not self._is_reserved(key):
+                yield key
+
     def _list_known_keys(self, generation: ListedGeneration) -> list[str]:
         """A key of another identity is available only if the table does not list that identity itself."""
         keys = []
         for key in self._ledger.list_row_keys(generation.row_hash, *generation.former_hashes.split()):
+            if self._is_reserved(key):
+                continue
             if (row_hash := get_row_hash(key)) == generation.row_hash:
                 keys.append(key)
             elif not self._is_listed(row_hash):
@@ -123,9 +139,7 @@ class RowKeyTable:
         assign_keys(list(claimants.values()), owners, paid_keys)
 
         first = group[0]
-        unused = (
-            key for number in itertools.count() if (key := f"{first.row_hash}-{number}") not in former_ids
-        )
+        unused = self._iter_unused_keys(first.row_hash, former_ids)
         matches = []
         for generation in group:
             claimant = claimants[generation.row_id]

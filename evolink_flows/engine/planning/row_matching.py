@@ -113,12 +113,16 @@ def _build_cell_getter(columns: list[str]) -> Callable[[Claimant | Owner], Hasha
 
 
 def _transfer_keys(owner: Owner, claimant: Claimant) -> None:
-    """A generation keeps the key that had its suffix. The others take theirs in order."""
-    open_suffixes = dict.fromkeys(claimant.open_suffixes)
-    for key, suffix in list(owner.keys.items()):
-        if suffix in open_suffixes:
-            claimant.keys[suffix] = key
-            del owner.keys[key], open_suffixes[suffix]
-    for key, suffix in zip(list(owner.keys), open_suffixes, strict=False):
-        claimant.keys[suffix] = key
-        del owner.keys[key]
+    """A generation keeps the key that had its suffix, or else its candidate number. The others take theirs in order."""
+    for describe_suffix in (str, _get_candidate_number, lambda suffix: ""):
+        waiting: dict[str, deque[str]] = defaultdict(deque)
+        for suffix in claimant.open_suffixes:
+            waiting[describe_suffix(suffix)].append(suffix)
+        for key, suffix in list(owner.keys.items()):
+            if queue := waiting.get(describe_suffix(suffix)):
+                claimant.keys[queue.popleft()] = key
+                del owner.keys[key]
+
+
+def _get_candidate_number(suffix: str) -> str:
+    return suffix.rpartition("#")[2] if "#" in suffix else "1"

@@ -19,7 +19,7 @@ def test_histories_keep_the_guarantees(first_seed):
         try:
             run_scenario(seed)
         except AssertionError as error:
-            error.add_note(f"Repeat it with: python -m tests.simulation 1 {seed}")
+            error.add_note(f"Repeat it with: python -m tests.simulation crash 1 {seed}")
             raise
 
 

@@ -1,6 +1,8 @@
 """Verify a destination's files, and download the damaged ones again."""
 
 import os
+import time
+from dataclasses import replace
 
 from evolink_flows.api.blocking import run_blocking
 from evolink_flows.api.collection import collect
@@ -21,10 +23,12 @@ def verify(
 ) -> VerifyReport:
     """Compare every stored file with its recorded hash. Buys nothing, and without `repair` writes nothing.
 
+    A file that differs and still decodes was edited. It is reported, and never overwritten.
+
     Args:
         destination: `s3://bucket/prefix` or a directory.
-        repair: Record the differences, and download those files again if their URLs still work. This needs
-            the provider's key in the environment.
+        repair: Record the differences, and download missing and damaged files again if their URLs still work.
+            This needs the provider's key in the environment.
         timeout: The most seconds that `repair` spends on one provider's downloads.
 
     Raises:
@@ -36,8 +40,10 @@ def verify(
     if not repair:
         return report
     # A file that is recorded as lost may have been restored from a backup since.
-    attempt_ids = {each.attempt_id for each in report.differences}
-    attempt_ids.update(attempt.id for attempt in ledger.iter_attempts() if attempt.lost_paths)
+    attempt_ids = {difference.attempt_id for difference in (*report.differences, *report.edited)}
+    attempt_ids.update(
+        attempt.id for attempt in ledger.iter_attempts() if attempt.lost_paths or attempt.edited_files
+    )
     if not attempt_ids:
         return report
 
@@ -50,11 +56,11 @@ def verify(
     remaining = run_blocking(_verify_attempts(ledger, attempt_ids)).differences
     remaining_paths = {each.path for each in remaining}
     repaired = [each for each in report.differences if each.path not in remaining_paths]
-    return VerifyReport(report.destination, report.file_count, remaining, repaired)
+    return replace(report, differences=remaining, repaired=repaired)
 
 
 async def _verify_attempts(ledger: LedgerReader, attempt_ids: set[str] | None) -> VerifyReport:
     await ledger.refresh()
     await ledger.load_index()
     attempts = ledger.iter_attempts() if attempt_ids is None else map(ledger.get_attempt, attempt_ids)
-    return await verify_files(ledger, attempts)
+    return await verify_files(ledger, attempts, time.time)

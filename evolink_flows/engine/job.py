@@ -14,7 +14,7 @@ from evolink_flows.core.totals import ResultTotals
 from evolink_flows.engine.batch import Batch
 from evolink_flows.engine.destination import Destination
 from evolink_flows.engine.interfaces import SelectionRequest
-from evolink_flows.engine.media_audit import audit_media
+from evolink_flows.engine.media_audit import FileTally, MediaAudit, audit_media, schedule_restores
 from evolink_flows.engine.options import MAX_IN_FLIGHT, Options
 from evolink_flows.engine.outcome import Summary, build_stop_reason, build_summary
 from evolink_flows.engine.planning import approval_rules
@@ -26,6 +26,7 @@ from evolink_flows.engine.queries.results import iter_results, list_pilot_result
 from evolink_flows.engine.queries.totals import compute_totals, count_rows_to_select
 from evolink_flows.engine.session import JobSession
 from evolink_flows.ledger import events
+from evolink_flows.ledger.attempts import Attempt
 from evolink_flows.ledger.ledger import Ledger
 from evolink_flows.pipeline import JobInput
 from evolink_flows.providers.protocol import Provider
@@ -52,6 +53,9 @@ class Job:
         """After a manual decision on a quote, its successor cannot be approved automatically."""
         self._fresh_plan_id: str | None = None
         """The plan that was priced just now, and so need not be priced again."""
+        self._media_audit = MediaAudit()
+        self._restored_files = FileTally()
+        destination.ledger.listeners.append(self._count_restored_files)
 
     def __repr__(self) -> str:
         return f"Job({self.destination.location!r})"
@@ -71,6 +75,7 @@ class Job:
             self.plan = saved
             await session.authenticate()
             await self._recover_destination()
+            await self._restore_files(saved)
             return saved
 
         job_input = await asyncio.to_thread(
@@ -88,6 +93,8 @@ class Job:
         await self._recover_destination()
         if plan is None or self._ledger.state.revision != revision:
             await session.authenticate()
+            plan = await self._create_plan(job_input, pilot)
+        if await self._restore_files(plan):
             plan = await self._create_plan(job_input, pilot)
         if await session.mark_for_recheck(plan) or plan.diff.unchecked_count:
             async with session.open_controller(plan) as controller:
@@ -176,6 +183,8 @@ class Job:
         )
         summary.suspected_duplicates += session.suspected_duplicates
         summary.warnings += session.warnings
+        summary.warnings += self._media_audit.edits.list_warnings("Edited after it was stored, and kept")
+        summary.warnings += self._restored_files.list_warnings("Missing or damaged, and restored")
         return summary
 
     async def _get_totals(self) -> ResultTotals:
@@ -209,9 +218,25 @@ class Job:
     async def _recover_destination(self) -> None:
         await self.session.acquire_lease()
         await self.destination.record_selections()
-        await audit_media(self._ledger, self._clock())
+        self._media_audit = await audit_media(self._ledger, self._clock())
         await self.destination.detect_missing_reports()
         await self.session.collect_before_quoting()
+
+    async def _restore_files(self, plan: Plan) -> bool:
+        """Download the lost files of the rows that `plan` leaves current. Return True if a result may have changed."""
+        ledger = self._ledger
+        if not (attempt_ids := self._media_audit.restorable_ids):
+            return False
+        if ledger.state.current_plan_id and (current := await ledger.load_current_plan()):
+            plan = await asyncio.to_thread(merge_plans, current, plan, ledger.plans)
+        if has_changed := await schedule_restores(ledger, plan, attempt_ids, self._clock):
+            await self.session.collect_before_quoting()
+        return has_changed
+
+    def _count_restored_files(self, before: Attempt | None, after: Attempt) -> None:
+        if before and before.lost_paths and self.destination.has_lease:
+            excluded = {*after.lost_paths, *(file.path for file in after.edited_files)}
+            self._restored_files.add_paths(path for path in before.lost_paths if path not in excluded)
 
     async def _create_plan(self, job_input: JobInput, pilot: int | None) -> Plan:
         ledger, max_cost = self._ledger, self._limits.max_cost

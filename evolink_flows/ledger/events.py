@@ -152,10 +152,16 @@ class FilesStored(_AttemptEvent, frozen=True, tag="files_stored"):
 
 
 class FilesLost(_AttemptEvent, frozen=True, tag="files_lost"):
-    """These stored files are missing or have changed. With no `paths`, all of them are back."""
+    """These stored files are missing or damaged. With no `paths`, all of them are back."""
 
     paths: tuple[str, ...]
     can_download: bool = False
+
+
+class FilesEdited(_AttemptEvent, frozen=True, tag="files_edited"):
+    """All of the attempt's stored files that now have other content, which decodes."""
+
+    files: tuple[StoredFile, ...]
 
 
 class ChecksCompleted(_AttemptEvent, frozen=True, tag="checks_completed"):
@@ -219,6 +225,7 @@ AttemptEvent = (
     | RetrievalFailed
     | FilesStored
     | FilesLost
+    | FilesEdited
     | ChecksCompleted
     | ChargeSettled
     | DuplicateTaskFound

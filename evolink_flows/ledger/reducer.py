@@ -11,7 +11,7 @@ from evolink_flows.ledger import events
 from evolink_flows.ledger.attempts import Attempt, DuplicateTask, Selection, SubmissionItem
 from evolink_flows.ledger.state import ApprovalUsage, LedgerState, ModelHistory
 
-FILE_MISSING = Failure("file_missing", "A stored file is missing from the destination, or has changed.")
+FILE_MISSING = Failure("file_missing", "A stored file is missing from the destination, or is damaged.")
 _RECENT_TASK_COUNT = 50
 _MAX_UNDELETABLE_UPLOADS = 5000
 """Forgetting an upload that cannot be deleted only causes it to be uploaded again."""
@@ -105,6 +105,12 @@ def _update_attempt(attempt: Attempt, event: events.AttemptEvent, state: LedgerS
         case events.FilesStored():
             stored = replace(attempt, phase="stored", error=None, is_expired=False, lost_paths=())
             stored = replace(stored, files=tuple(event.files), warning=event.warning)
+            if attempt.edited_files:
+                originals = {(file.path, file.sha256) for file in stored.files}
+                edits = (
+                    file for file in attempt.edited_files if (file.path, file.original_sha256) in originals
+                )
+                stored = replace(stored, edited_files=tuple(edits))
             if attempt.files and _list_hashes(attempt) != _list_hashes(stored):
                 stored = replace(stored, checks=())  # The outcomes were of other content.
             return _merge_checks(stored, event)
@@ -126,6 +132,8 @@ def _update_attempt(attempt: Attempt, event: events.AttemptEvent, state: LedgerS
         case events.FilesLost():
             phase = "completed" if event.can_download else "lost"
             return replace(attempt, phase=phase, error=FILE_MISSING, lost_paths=event.paths)
+        case events.FilesEdited():
+            return replace(attempt, edited_files=event.files)
         case events.ChecksCompleted():
             return _merge_checks(attempt, event)
         case events.ChargeSettled():

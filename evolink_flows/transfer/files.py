@@ -25,14 +25,21 @@ def store_file(store: Store, stem: str, file_index: int, spool: Spool, info: Med
     return _finalize_file(store, key, spool, info)
 
 
-def inspect_object(store: Store, key: str, raw_format: str | None) -> InspectedFile:
+def inspect_object(
+    store: Store, key: str, raw_format: str | None, *, stores_thumbnail: bool = True
+) -> InspectedFile:
     with closing(Spool()) as spool:
         for chunk in store.stream(key):
             spool.append(chunk)
             if spool.needs_flush:
                 spool.flush()
         spool.finish()
-        info = read_media(spool.get_file(), announced_extension=get_extension(key), raw_format=raw_format)
+        info = read_media(
+            spool.get_file(),
+            announced_extension=get_extension(key),
+            raw_format=raw_format,
+            thumbnail=stores_thumbnail,
+        )
     return _finalize_file(store, key, spool, info)
 
 

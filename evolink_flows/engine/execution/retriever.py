@@ -1,5 +1,6 @@
 """Poll and download a paid task once, and record what that showed. Nothing here generates again."""
 
+import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from evolink_flows.engine.execution.poller import Poller
 from evolink_flows.engine.execution.run_state import ActivityMonitor, StopSignal
 from evolink_flows.engine.interfaces import DownloadExecutor
 from evolink_flows.engine.outcome import StopReason, build_stop_reason
+from evolink_flows.engine.stored_files import audit_files, build_file_events
 from evolink_flows.ledger import events
 from evolink_flows.ledger.attempts import Attempt
 from evolink_flows.ledger.ledger import Ledger
@@ -84,6 +86,8 @@ class Retriever:
 
     async def download_attempt(self, attempt: Attempt, retrieval: Retrieval) -> None:
         retrieval.should_download = False
+        if attempt.lost_paths and not (attempt := await self._audit_again(attempt)).lost_paths:
+            return
         if retrieval.is_final_without_files and not retrieval.urls and not attempt.expected_file_count:
             self._record_stored(attempt, DownloadResult([]))
             return
@@ -107,9 +111,17 @@ class Retriever:
         status = await self.poller.poll_task(attempt, immediately=True)
         if isinstance(status, TaskStatus) and len(status.urls) >= len(attempt.files):
             result = await self._download_files(attempt, status.urls, replaces_corrupt_files=True)
-            stored_hashes = {file.sha256 for file in attempt.files}
+            stored_hashes = {file.sha256 for file in attempt.current_files}
             if result.error is None and {file.sha256 for file in result.files} != stored_hashes:
                 self._record_stored(self.ledger.get_attempt(attempt.id), result)
+
+    async def _audit_again(self, attempt: Attempt) -> Attempt:
+        """A file may have been edited or put back since its loss was recorded, and must not be overwritten."""
+        audit = await self.ledger.retry.call(
+            lambda: asyncio.to_thread(audit_files, self.ledger.store, attempt)
+        )
+        self.ledger.append(*build_file_events(attempt, audit, can_download=True))
+        return self.ledger.get_attempt(attempt.id)
 
     async def _download_files(
         self,
@@ -223,7 +235,8 @@ class Retriever:
             self.ledger.append(events.RetrievalFailed(attempt.id, error, files, is_expired))
 
     def _record_stored(self, attempt: Attempt, result: DownloadResult, warning: str | None = None) -> None:
-        item, files = attempt.item, result.files
+        item, originals = attempt.item, {file.path: file for file in attempt.files}
+        files = [originals[file.path] if file.original_sha256 else file for file in result.files]
         requested_count = item.row.input.get("n") if item.task_count == 1 else None
         warning = next((file.warning for file in files if file.warning), warning)
         if isinstance(requested_count, int) and 0 < len(files) < requested_count:

@@ -121,6 +121,16 @@ class RowEvaluator:
         state.row_key, state.parents = self._find_child_key(state.row, candidate), parents
         if not state.with_history(self.ledger.get_history(state.row_key)).list_missing_tasks():
             return
+        if any(attempt.edited_files for parent in state.parent_states for attempt in parent.attempts):
+            # A child is sent the edit. Its key is that of the original, so that no edit buys it again.
+            state.parents = {
+                name: self._build_parent_result(parent, uses_edits=True) for name, parent in selected.items()
+            }
+            try:
+                state.row = bind_parents(vendor, planned.row, state.parents)
+            except BindingError as error:
+                state.with_blocker(Failure(UPSTREAM_FAILED, str(error)))
+                return
         if message := self.find_refusal(state, state.row.model):
             state.with_blocker(Failure(UPSTREAM_FAILED, message)).is_refused = True
         elif any(parent.is_held for parent in state.parent_states):
@@ -154,10 +164,12 @@ class RowEvaluator:
                 return max(paid)[1]
         return row_hash + suffix
 
-    def _build_parent_result(self, state: GenerationState) -> ParentResult:
+    def _build_parent_result(self, state: GenerationState, *, uses_edits: bool = False) -> ParentResult:
         location, first = self.ledger.store.location, state.attempts[0]
         files = tuple(
-            _build_reference(location, file) for attempt in state.attempts for file in attempt.files
+            _build_reference(location, file)
+            for attempt in state.attempts
+            for file in (attempt.current_files if uses_edits else attempt.files)
         )
         outputs = tuple(output for attempt in state.attempts for output in attempt.outputs)
         durations = tuple(file.duration_seconds for file in files)

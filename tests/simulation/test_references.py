@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from evolink_flows.core.clock import HOUR
+from evolink_flows.engine.execution.circuit_breaker import MAX_UNVERIFIED_TASKS
 from tests.simulation.simulation import Simulation
 from tests.support.jobs import APPROVE
 
@@ -124,3 +125,13 @@ def test_exhausted_upload_quota_leaves_rows_pending(make_reference_rows):
     summary = simulation.run(make_reference_rows(3))
     assert (summary.counts, simulation.books.paid_calls) == ({"pending": 3}, 0)
     assert "quota" in summary.warnings[0]
+
+
+def test_throttled_model_does_not_delay_the_uploads_of_another(make_reference_rows):
+    simulation, rows = Simulation(min_seconds=300, max_seconds=300), make_reference_rows(111)
+    rows = [*(row | {"size": "16:9"} for row in rows[:-1]), rows[-1] | {"model": "gpt-image-2"}]
+    process = simulation.start(rows, max_in_flight=200)
+    simulation.wait(30)
+    assert len(simulation.books.tasks) == MAX_UNVERIFIED_TASKS + 1
+    assert "110" in [task.input["prompt"] for task in simulation.books.tasks]
+    assert simulation.finish(process).counts == {"stored": 111}

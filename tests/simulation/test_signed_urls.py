@@ -65,6 +65,19 @@ def test_new_scheme_keeps_stored_parents_and_children(monkeypatch):
     assert len(simulation.books.tasks) == 4
 
 
+def test_new_scheme_keeps_the_result_of_a_fallback(monkeypatch):
+    simulation, rows = Simulation(), make_url_rows([SIGNED_URLS["supabase"].format(1)])
+    simulation.faults.failing_model, simulation.faults.failing_model_code = rows[0]["model"], "service_error"
+    options = {"fallback_models": ["nano-banana-2-lite-beta"]}
+    with monkeypatch.context() as patch:
+        patch.setattr(text, "_TOKEN_SCHEMES", ())
+        assert simulation.run(rows, **options).ok
+    task_count = len(simulation.books.tasks)
+    del simulation.objects[codec.SNAPSHOT_KEY]
+    assert simulation.run([rows[0] | {"meta.batch": 2}], **options).ok
+    assert len(simulation.books.tasks) == task_count
+
+
 @pytest.mark.parametrize("is_moved", [False, True])
 def test_other_change_of_a_query_is_named_and_not_approved_automatically(is_moved):
     simulation = Simulation()

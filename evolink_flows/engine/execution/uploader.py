@@ -73,7 +73,7 @@ class Uploader:
 
     @contextlib.asynccontextmanager
     async def lease_handles(
-        self, files: Sequence[Reference], priority: object, row: Row | None = None
+        self, files: Sequence[Reference], priority: object, row: Row
     ) -> AsyncIterator[dict[str, str]]:
         """Yield each file's URL or asset id, by SHA-256.
 
@@ -82,7 +82,7 @@ class Uploader:
         if not files:
             yield {}
             return
-        async with self._permits.acquire(row or Row("", "", {}), priority):
+        async with self._permits.acquire(row, priority):
             handles = {file.sha256: url for file in files if (url := await self._presign_file(file))}
             uploaded = {file.sha256: file for file in files if file.sha256 not in handles}
             await self._lease_uploads(uploaded.values())

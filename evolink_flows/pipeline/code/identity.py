@@ -33,6 +33,7 @@ _TEXT_TYPES = (
     *(datetime.date, datetime.time, datetime.timedelta),
 )
 _SCALAR_TYPES = (bool, int, float, complex, str, bytes, bytearray)
+_GENERATED_MEMBER = re.compile(r"_abc_impl|_is_protocol|_\w+_|model_config")
 _LIBRARY_DIRECTORIES = frozenset({"site-packages", "dist-packages"})
 
 
@@ -91,7 +92,7 @@ class _Hasher:
             case ModuleType():
                 return ["module", re.sub(r"^_pipeline_\w+\.", "", value.__name__)]
             case enum.Enum():
-                return ["enum", value.name, hash_value(value.value)]
+                return ["enum", hash_value(type(value)), value.name, hash_value(value.value)]
             case re.Pattern():
                 return ["pattern", hash_value(value.pattern), value.flags]
             case staticmethod() | classmethod():
@@ -138,6 +139,13 @@ class _Hasher:
         for base in owner.__mro__:
             slots = (name for name, member in vars(base).items() if inspect.ismemberdescriptor(member))
             state |= {name: getattr(instance, name, None) for name in slots}
+        if not all(
+            self._is_user_code(base) or _get_package(base) in sys.stdlib_module_names
+            for base in owner.__mro__
+        ):
+            # The private attributes of a library's base class depend on its version.
+            own_names = self._list_attribute_names(owner)
+            state = {name: value for name, value in state.items() if name[0] != "_" or name in own_names}
         return {
             name: self.hash_value(value)
             for name, value in state.items()
@@ -145,6 +153,15 @@ class _Hasher:
             and not self._mutations.has_target(instance, name)
             and not isinstance(inspect.getattr_static(owner, name, None), functools.cached_property)
         }
+
+    def _list_attribute_names(self, owner: type) -> set[str]:
+        """Return the attributes that the user's methods of `owner` name."""
+        members = (
+            member for base in owner.__mro__ if self._is_user_code(base) for member in vars(base).values()
+        )
+        sources = (find_source(member) for member in members if isinstance(member, FunctionType))
+        nodes = (node for source in sources if source for node in ast.walk(source[1]))
+        return {node.attr for node in nodes if isinstance(node, ast.Attribute)}
 
     def _describe_class(self, owner: type) -> Any:
         members = {}
@@ -154,7 +171,7 @@ class _Hasher:
                 code = getattr(inspect.unwrap(member), "__code__", None) if callable(member) else None
                 if code is None or not code.co_qualname.endswith(f"{owner.__name__}.{name}"):
                     continue
-            elif name.startswith("_abc_") or self._mutations.has_target(owner, name):
+            elif _GENERATED_MEMBER.fullmatch(name) or self._mutations.has_target(owner, name):
                 continue
             members[name] = self.hash_value(member)
         bases = [self.hash_value(base) for base in owner.__bases__]

@@ -67,13 +67,13 @@ def find_source(function: FunctionType) -> tuple[ModuleSource, FunctionNode] | N
     if is_defined_in_file(function):
         key = id(namespace), id(spec := namespace.get("__spec__"))
         if key not in _sources_by_import:
-            _sources_by_import[key] = (namespace, spec), _read_source(code)
+            _sources_by_import[key] = (namespace, spec), _read_source(function)
         source = _sources_by_import[key][1]
         is_compiled_unchanged = type(namespace.get("__loader__")) is importlib.machinery.SourceFileLoader
         if source and is_compiled_unchanged and code not in source.code_objects:
             return None
     else:
-        source = _read_source(code)
+        source = _read_source(function)
     node = source.find_function(code) if source else None
     return (source, node) if source and node else None
 
@@ -122,9 +122,9 @@ def list_global_names(node: ast.AST, free_names: Sequence[str] = ()) -> set[str]
     return names
 
 
-def _read_source(code: CodeType) -> ModuleSource | None:
+def _read_source(function: FunctionType) -> ModuleSource | None:
     try:
-        return ModuleSource("".join(inspect.findsource(code)[0]))
+        return ModuleSource("".join(inspect.findsource(function)[0]))
     except OSError, SyntaxError:
         return None
 

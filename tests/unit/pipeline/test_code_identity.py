@@ -7,6 +7,7 @@ import threading
 from pathlib import Path
 
 import pytest
+from ruamel.yaml.reader import Reader
 
 from evolink_flows.pipeline.code.identity import compute_identity
 
@@ -178,3 +179,16 @@ def test_code_without_source_never_equals_other_code():
     identity = compute_identity("check", first)
     assert not identity.has_source
     assert identity == compute_identity("check", first) != compute_identity("check", second)
+
+
+def test_private_state_of_a_library_base_class_does_not_count():
+    class LimitCheck(Reader):
+        def __init__(self, limit):
+            self._limit = limit
+
+        def __call__(self, file, generation):
+            return self._limit
+
+    check = LimitCheck(1)
+    vars(check)["_added_by_a_later_version"] = 1
+    assert get_digest(check) == get_digest(LimitCheck(1)) != get_digest(LimitCheck(2))

@@ -11,13 +11,14 @@ from evolink_flows.core.pipeline import PipelineSpec, StepSpec
 from evolink_flows.core.result import DEFAULT_STEP_NAME
 from evolink_flows.core.row import Row
 from evolink_flows.core.text import format_count
-from evolink_flows.core.validation import ValidationIssue
+from evolink_flows.core.validation import IssueCollector, ValidationIssue
 from evolink_flows.core.vendor import Vendor
 from evolink_flows.manifest import ManifestOptions
 from evolink_flows.manifest.table import build_file_error, normalize_header
 from evolink_flows.manifest.templates import find_placeholders
 from evolink_flows.pipeline.functions import FunctionRegistry
 from evolink_flows.pipeline.graph import build_generations, sort_steps
+from evolink_flows.pipeline.input_sources import build_input_sources
 from evolink_flows.pipeline.inputs import InputCompiler
 from evolink_flows.pipeline.job_input import JobInput, compute_digest
 from evolink_flows.pipeline.kinds import validate_parent_kinds
@@ -54,7 +55,9 @@ def load_pipeline_table(
     reader = RecordReader(table, id_template, templates, origin, skip_empty=manifest_options.skip_empty)
     store = RowStore(nodes)
     rows = _build_variant_rows(reader, store.variants, len(nodes))
-    store.extend(attach_variant_references(rows, vendor, len(store.variants), source, aws, table.issues))
+    input_sources, file_issues = build_input_sources(steps, origin), IssueCollector()
+    store.extend(attach_variant_references(rows, vendor, len(store.variants), source, aws, file_issues))
+    table.issues.merge(file_issues, input_sources)
     if not (len(store) or table.issues):
         message = "It has no rows. Check the query or export that created it."
         if reader.skipped_ids:
@@ -83,6 +86,7 @@ def load_pipeline_table(
         models=frozenset(itertools.chain.from_iterable(step_models.values())),
         functions=registry.functions,
         iter_rows=store.iter_rows,
+        input_sources=input_sources,
         validate_kinds=functools.partial(
             validate_parent_kinds, vendor, templates, step_models, origin=origin
         ),

@@ -10,7 +10,7 @@ import msgspec
 from evolink_flows.core.pipeline import PipelineSpec
 from evolink_flows.core.row import Kind, Row
 from evolink_flows.core.spool import Spool
-from evolink_flows.core.validation import IssueCollector
+from evolink_flows.core.validation import InputSources, IssueCollector
 
 
 class ExpandedRow(NamedTuple):
@@ -45,6 +45,7 @@ class JobInput:
     """Takes the kind of each of `models` that exists. Raises `InputError` if a step passes the wrong kind."""
     only: Sequence[str] = ()
     """If there are any, the globs of which a row's id must match one."""
+    input_sources: InputSources = field(default_factory=InputSources)
 
 
 def compute_digest(vendor: str, spec: PipelineSpec, id_suffixes: list[str], *digests: str) -> str:

@@ -17,6 +17,7 @@ from evolink_flows.manifest import Manifest, ManifestOptions, load_manifest
 from evolink_flows.pipeline.functions import FunctionRegistry
 from evolink_flows.pipeline.graph import build_generations
 from evolink_flows.pipeline.ids import format_plain_id_suffix
+from evolink_flows.pipeline.input_sources import build_input_sources
 from evolink_flows.pipeline.inputs import InputCompiler
 from evolink_flows.pipeline.job_input import ExpandedRow, JobInput, compute_digest
 from evolink_flows.pipeline.options import StepOptions
@@ -59,6 +60,7 @@ def load_plain_manifest(
         functions=registry.functions,
         iter_rows=functools.partial(_wrap_rows, manifest.rows),
         validate_kinds=lambda kinds: None,  # one step has no parent
+        input_sources=build_input_sources([step] if step else [], OPTIONS_ORIGIN),
     )
     if step is None or not (step.templates or step.candidate_count > 1):
         return job_input

@@ -82,6 +82,7 @@ class Planner:
             models,
             self.account.allowed_models if self.account else None,
             issues,
+            job_input.input_sources,
         )
 
         writer, row_size, done_count = ChunkWriter(ledger.plans), len(spec.generations), 0

@@ -12,7 +12,7 @@ from evolink_flows.core.pipeline import PipelineSpec
 from evolink_flows.core.plan import Offer, PendingReason, PendingWork
 from evolink_flows.core.price import Price, apply_assumed_inputs
 from evolink_flows.core.row import Row
-from evolink_flows.core.validation import IssueCollector, ValidationIssue
+from evolink_flows.core.validation import InputSources, IssueCollector, ValidationIssue
 from evolink_flows.core.vendor import ExpectedResult
 from evolink_flows.engine.planning.generation_state import GenerationState
 from evolink_flows.engine.planning.limits import find_own_issue
@@ -65,6 +65,7 @@ class ChunkQuoter:
         models: Mapping[str, Model | ValidationIssue],
         allowed_models: frozenset[str] | None,
         issues: IssueCollector,
+        input_sources: InputSources,
     ) -> None:
         """`models` is keyed by the names as typed and by the canonical ids."""
         self._spec = spec
@@ -75,6 +76,7 @@ class ChunkQuoter:
         self._models = models
         self._allowed_models = allowed_models
         self._issues = issues
+        self._input_sources = input_sources
 
     async def quote_work(self, work: Sequence[UnpricedWork], on_progress: Callable[[int], None]) -> None:
         """Set `pending` on each planned generation, or add an issue."""
@@ -92,7 +94,7 @@ class ChunkQuoter:
     def _build_request(self, work: UnpricedWork) -> _PriceRequest | None:
         state = work.states[work.index]
         row, planned = state.row, state.planned.row
-        models = [self._resolve_model(row, name) for name in (row.model, *state.step.fallback_models)]
+        models = [self._resolve_model(state, name) for name in (row.model, *state.step.fallback_models)]
         if None in models:
             return None
         request = _PriceRequest(work, state, [row], row)
@@ -104,7 +106,7 @@ class ChunkQuoter:
             try:
                 request.own_row = bind_placeholders(self._vendor, planned, bounds)
             except BindingError as error:
-                self._add_issue(row, ValidationIssue(str(error)))
+                self._add_issue(state, ValidationIssue(str(error)))
                 return None
             request.expected_files = describe_placeholders(self._vendor, planned, bounds)
             if not work.is_resolved:
@@ -116,13 +118,13 @@ class ChunkQuoter:
             ]
         return request
 
-    def _resolve_model(self, row: Row, name: str) -> str | None:
+    def _resolve_model(self, state: GenerationState, name: str) -> str | None:
         model = self._models[name]
         if isinstance(model, Model):
             if self._allowed_models is None or model.id in self._allowed_models:
                 return model.id
             model = ValidationIssue(f"This key may not use {model.id}. Allow it for the key, or change it.")
-        self._add_issue(row, model, "model" if name == row.model else "fallback_models")
+        self._add_issue(state, model, "model" if name == state.row.model else "fallback_models")
         return None
 
     def _get_bound(self, candidates: Sequence[GenerationState]) -> ParentBound:
@@ -174,11 +176,12 @@ class ChunkQuoter:
                 price = replace(_UNBOUNDED_PRICE, assumed=price.assumed)
             return Offer(model.id, model.kind, price)
         prefix = "" if row is primary else f"For the fallback model {row.model}: "
-        self._add_issue(row, replace(price, message=prefix + price.message))
+        self._add_issue(request.state, replace(price, message=prefix + price.message))
         return None
 
-    def _add_issue(self, row: Row, issue: ValidationIssue, column: str | None = None) -> None:
-        self._issues.add(ValidationIssue(issue.message, row.line or None, row.id, column or issue.column))
+    def _add_issue(self, state: GenerationState, issue: ValidationIssue, column: str | None = None) -> None:
+        issue = ValidationIssue(issue.message, state.row.line or None, state.row.id, column or issue.column)
+        self._issues.add(self._input_sources.locate_issue(issue, state.step.name))
 
 
 def _get_max_duration(state: GenerationState, results: Sequence[ExpectedResult]) -> float | None:

@@ -147,7 +147,7 @@ def test_invalid_rows_are_issues_and_the_others_remain(tmp_path):
         (4, "n"),
         (5, "id"),
         (6, "name"),
-        (7, "image_urls"),
+        (7, "photo"),
     ]
     assert (job.row_count, [row.id for row in job.iter_rows()]) == (1, ["a"])
 

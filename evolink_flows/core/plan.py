@@ -73,6 +73,8 @@ class PlannedGeneration(Struct, omit_defaults=True):
     reused_from: str | None = None
     """The id of the row with equal input for which the stored result was bought."""
     pending: PendingWork | None = None
+    lapsed_counts: tuple[int, int] = (0, 0)
+    """The selection and verdict counts when its result joined a row that had a choice. Earlier ones do not count."""
 
 
 class PlannedRow(Struct, omit_defaults=True):

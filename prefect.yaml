@@ -38,7 +38,7 @@ deployments:
       # monthly_allowance_usd: 100
 
   - name: hourly
-    description: Stores whatever a crashed or cancelled run paid for. Buys nothing new.
+    description: Finishes the approved submissions of a crashed or cancelled run, and stores their results.
     entrypoint: deployments/flows.py:collect_results
     work_pool: *pool
     schedules:

@@ -73,7 +73,7 @@ async def _bulk_generate(manifest: Manifest, destination: Destination, **paramet
 
 @add_option_parameters("collect")
 async def _collect_results(destination: Destination, **parameters: Any) -> Summary:
-    """Finish what was already bought at a destination, and buy nothing new.
+    """Finish the approved submissions at a destination, and store their results.
 
     Returns:
         The summary, when no paid work is left at risk. Rows that were never bought do not count against it.

@@ -11,6 +11,7 @@ from evolink_flows.core.database import TemporaryDatabase
 from evolink_flows.core.pipeline import StepSpec
 from evolink_flows.core.plan import Plan, PlannedRow
 from evolink_flows.core.result import Result
+from evolink_flows.core.spool import Spool
 from evolink_flows.ledger.attempts import Attempt
 from evolink_flows.media import get_extension
 from evolink_flows.report.export.names import NameTemplate
@@ -55,6 +56,7 @@ class FileClassifier:
         for spec in reversed(plan.specs if plan else ()):
             self.steps |= spec.steps
         self._has_plan, self._template, self._state = plan is not None, template, state
+        self._generations = Spool(tuple[str, str, str, bool, str, str | None, bool, bytes | None])
         self._tables = TemporaryDatabase(
             "CREATE TABLE generations (key, row_id, step, is_ready, id, attempt_id, has_default_id, meta);"
             "CREATE TABLE future_names (key, name, extension, file_index, is_positional);"
@@ -66,21 +68,19 @@ class FileClassifier:
             return
         keys = [self._template.get_slot_key(result) for result in results]
         ready_keys = {key for key, result in zip(keys, results, strict=True) if result.id in ready_ids}
-        generations = []
         for key, result in zip(keys, results, strict=True):
             is_ready = key in ready_keys
             meta = _encode(result.meta) if row.has_default_id and not is_ready else None
-            generations += [
+            self._generations.extend(
                 (key, row.id, result.step, is_ready, result.id, attempt_id, row.has_default_id, meta)
                 for attempt_id in (result.attempt_id, *(each.attempt_id for each in result.earlier_attempts))
-            ]
+            )
             if not is_ready:
                 is_positional = row.has_default_id and self._template.has_id
                 for extension, index in self._file_shapes:
                     if name := self._template.find_future_name(result, index, extension):
                         values = (key, name, extension, index, is_positional)
                         self._tables.execute("INSERT INTO future_names VALUES (?, ?, ?, ?, ?)", *values)
-        self._tables.execute_many("INSERT INTO generations VALUES (?, ?, ?, ?, ?, ?, ?, ?)", generations)
 
     def get_step(self, file: ExportedFile) -> str:
         """Return the name that the step of `file` has now."""
@@ -166,6 +166,7 @@ class FileClassifier:
     def _database(self) -> TemporaryDatabase:
         """Indexed on first use, because most exports have no file to classify."""
         database = self._tables
+        database.execute_many("INSERT INTO generations VALUES (?, ?, ?, ?, ?, ?, ?, ?)", self._generations)
         exported = ((file.attempt_id, file.row_id) for file in self._state.iter_files())
         database.execute_many("INSERT INTO exported VALUES (?, ?)", exported)
         database.execute(

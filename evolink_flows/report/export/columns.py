@@ -1,9 +1,11 @@
 """Choose the columns of the metadata. The target may be public, so a prompt or a cell must be named."""
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any
 
+from evolink_flows.core.clock import format_timestamp
 from evolink_flows.core.errors import InputError
 from evolink_flows.core.result import Result, StoredFile
 from evolink_flows.core.text import sanitize_line
@@ -13,6 +15,7 @@ from evolink_flows.report.results import build_result_cells, build_result_line
 _RESULT_COLUMNS = ("id", "row_id", "step", "candidate", "selected", "verdict", "model", "submitted_at")
 _FILE_COLUMNS = ("width", "height", "duration_seconds")
 DEFAULT_COLUMNS = (*_RESULT_COLUMNS, *_FILE_COLUMNS)
+_format_second = functools.lru_cache(maxsize=1024)(format_timestamp)
 
 
 class MetadataColumns:
@@ -29,11 +32,14 @@ class MetadataColumns:
                 )
 
     def build_row(self, result: Result, file: StoredFile) -> dict[str, Any]:
-        cells = build_result_cells(build_result_line(result))
-        row = {name: cells[name] for name in _RESULT_COLUMNS}
+        row = {name: getattr(result, name) for name in _RESULT_COLUMNS}
+        row["submitted_at"] = (
+            None if result.submitted_at is None else _format_second(int(result.submitted_at))
+        )
         row |= {name: getattr(file, name) for name in _FILE_COLUMNS}
         if not self.names:
             return row
+        cells = build_result_cells(build_result_line(result))
         row["prompt"] = format_text(cells["prompt"])
         for group in ("meta", "matrix"):
             row |= {f"{group}.{name}": format_text(value) for name, value in cells[group].items()}

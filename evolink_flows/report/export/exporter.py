@@ -105,6 +105,8 @@ class _Exporter:
         self._outdated_files: Spool[_OutdatedFile] = Spool(tuple[ExportedFile, FileStatus, str | None])
         self._pinned_names: set[str] = set()
         """Of waiting files that another result needs, and that cannot be moved."""
+        self._has_other_intents = False
+        """An export of another destination or step was interrupted."""
         self._copied_names = Spool(str)
         self._count_lock, self._checkpoint_lock = threading.Lock(), threading.Lock()
         self._checkpoint_at = time.monotonic()
@@ -113,11 +115,14 @@ class _Exporter:
         state, report = self._state, self.report
         await self._call(validate_metadata_files, self._target, state)
         await self._map(self._resolve_intent, filter(self._is_in_scope, state.iter_files(is_intent=True)))
+        self._has_other_intents = any(state.iter_files(is_intent=True))
         await asyncio.to_thread(self._classify_files)
         await self._map(self._retire_file, self._iter_obstacles())
         await asyncio.to_thread(self._record_intents)
         await self._call(self._save_state)
-        await self._map(self._copy_file, filter(self._is_planned, state.iter_files(is_intent=True)))
+        intents = state.iter_files(is_intent=True)
+        intents = filter(self._is_planned, intents) if self._has_other_intents else intents
+        await self._map(self._copy_file, intents)
         await self._map(self._retire_file, self._iter_retired_files())
         report.copied_count = len(self._copied_names)
         if self._options.dry_run:
@@ -227,7 +232,7 @@ class _Exporter:
         listed = self._source_listing.find_object(file.source_path)
         if (
             listed is None
-            or self._is_name_taken(name, self._state.find_file(name))
+            or self._is_name_taken(replace(file, name=name), self._state.find_file(name))
             or compute_object_hash(self._source, file.source_path) != file.source_sha256
         ):
             return False
@@ -300,12 +305,12 @@ class _Exporter:
             if record and not self._has_copy(record):
                 record = None
             has_source = source is not None and source.size == file.size
-            if self._is_name_taken(file.name, record):
+            if self._is_name_taken(file, record):
                 report.conflicts.append(file.name)
             elif (
                 record
                 and (record.source_sha256, record.is_tagged) == (file.source_sha256, file.is_tagged)
-                and not (has_source and self._is_source_rewritten(record))
+                and not (source and has_source and record.source_version not in (None, source.version))
             ):
                 self._update_record(record, file)
                 report.unchanged_count += 1
@@ -328,11 +333,14 @@ class _Exporter:
         if current != record:
             self._state.put_file(current)
 
-    def _is_name_taken(self, name: str, record: ExportedFile | None) -> bool:
-        if name in self._pinned_names or self._state.find_file(name, is_intent=True):
+    def _is_name_taken(self, file: ExportedFile, record: ExportedFile | None) -> bool:
+        name = file.name
+        if name in self._pinned_names or (
+            self._has_other_intents and self._state.find_file(name, is_intent=True)
+        ):
             return True
         if record:
-            return not self._is_in_scope(record)
+            return record.attempt_id != file.attempt_id and not self._is_in_scope(record)
         return any(map(self._target_listing.find_object, (name, *list_directories(name))))
 
     def _copy_file(self, intent: ExportedFile) -> None:

@@ -72,10 +72,10 @@ def _escape_column(name: str) -> str:
 def _encode_lines(state: ExportState, file: IO[bytes]) -> None:
     """A row is moved to the start if it shows a column's type and no row within the sample does."""
     columns = dict.fromkeys(["file_name", *DEFAULT_COLUMNS])
-    untyped, leading_rows, size = set(columns), {}, 0
+    untyped, leading_rows, size = set(columns) - {"submitted_at"}, {}, 0
     for row in _iter_rows(state):
-        if new_names := [name for name in row if name not in columns]:
-            columns |= dict.fromkeys(new_names)
+        if new_names := row.keys() - columns.keys():
+            columns |= dict.fromkeys(row)
             untyped.update(new_names)
         # Arrow takes a column of dates for timestamps, so a date does not show that it holds text.
         typed = [

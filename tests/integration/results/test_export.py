@@ -8,6 +8,7 @@ from pathlib import Path
 import boto3
 import pyarrow.parquet
 import pytest
+from PIL import Image
 
 from evolink_flows import InputError, export
 from evolink_flows.core.errors import BusyError, StorageError
@@ -257,3 +258,15 @@ def test_full_temporary_directory_is_reported(destination, target, monkeypatch, 
     monkeypatch.setattr(tempfile, "TemporaryFile", lambda: Path("/dev/full").open("w+b"))  # noqa: SIM115
     status, output = run_cli("export", destination, "--to", target)
     assert (status != 0, "TMPDIR" in output, list_names(target)) == (True, True, [])
+
+
+def test_retouched_file_is_published(destination, target):
+    export(destination, target, name=BY_SKU)
+    published, path = (target / "007.png").read_bytes(), get_stored_path(destination, "r0")
+    Image.new("RGB", (24, 16), "red").save(path)
+    export(destination, target, name=BY_SKU, delete=True)
+    assert (target / "007.png").read_bytes() == published
+    run_rows(destination, make_products("007", "008", "009"))
+    assert export(destination, target, name=BY_SKU).copied_count == 1
+    assert (target / "007.png").read_bytes() == path.read_bytes() != published
+    assert read_metadata(target)["007.png"]["width"] == 24

@@ -1,4 +1,4 @@
-"""Store the results of tasks that were already bought, without Prefect."""
+"""Finish approved submissions and store their results, without Prefect."""
 
 import os
 from contextlib import AbstractAsyncContextManager
@@ -24,7 +24,9 @@ def collect(
     aws: AwsSettings | None = None,
     observer: JobObserver | None = None,
 ) -> Summary:
-    """Finish what was already bought, and buy nothing new. `Summary.ok` says whether every row is stored.
+    """Finish approved submissions, and store their results. `Summary.ok` says whether every result is stored.
+
+    A submission without a response is sent again under its key, which starts its task if the first send did not.
 
     Args:
         max_failed: The unpaid failures that still count as success: 20, or "2%".

@@ -48,10 +48,10 @@ async def list_approvals(*, json: a.Json = False) -> None:
             f"{run.name}  {run.id}{f'  expires {format_timestamp(run.expires_at)}' if run.expires_at else ''}",
             "bold",
         )
-        out.print(Markdown(run.quote), "")
-    print_message(
-        "Decide with: evolink-flows approve RUN, or reject RUN" if runs else "No run waits for approval."
-    )
+        out.print(Markdown(run.quote))
+        print_message(f"Decide with one of:\n  evolink-flows approve {run.id}\n  evolink-flows reject {run.id}\n")
+    if not runs:
+        print_message("No run waits for approval.")
     if not (runs or has_prefect_api()):
         print_message(
             "PREFECT_API_URL is not set, so only this machine's Prefect database was searched.", "yellow", err

@@ -11,7 +11,7 @@ Dest = Annotated[str, Parameter(help="s3://bucket/prefix or a directory.", metav
 Json = Annotated[bool, Parameter(help="Print one JSON document; all else goes to standard error.")]
 Provider = Annotated[ProviderName, Parameter(help="The service to use.", metavar="NAME", show_default=True)]
 RowsProvider = Annotated[
-    ProviderName | None, Parameter(help="By default, the one each row was bought from.", metavar="NAME")
+    ProviderName | None, Parameter(help="By default, the one each result was bought from.", metavar="NAME")
 ]
 Amount = Annotated[str | None, Parameter(metavar="USD")]
 File = Annotated[str | None, Parameter(metavar="FILE")]

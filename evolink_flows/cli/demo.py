@@ -63,7 +63,7 @@ def run_demo(
             return _run_deployment(parameters, Path(home))
         status = run_flow("bulk_generate", parameters | {"yes": not is_interactive()}, as_json=json)
     if status == 0:
-        print_message(f"To look at them, run\n  evolink-flows view {destination.name}", "", err)
+        print_message(f"To look at them, run\n  evolink-flows view {shlex.quote(destination.name)}", "", err)
     return status
 
 

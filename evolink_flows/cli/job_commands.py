@@ -84,7 +84,7 @@ def run_manifest(manifest: a.Manifest, /, *, to: a.Dest, json: a.Json = False, *
 
 @add_option_flags("collect")
 def collect_results(dest: a.Dest, /, *, json: a.Json = False, **flags: Any) -> int:
-    """Finish what was already bought. Buys nothing new."""
+    """Finish approved submissions, and store their results."""
     values = parse_flags("collect", flags)
     options, store = build_options(values), open_store(dest)
     asyncio.run(open_ledger(LedgerReader, store, must_exist=True))

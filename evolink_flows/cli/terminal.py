@@ -81,7 +81,7 @@ class Terminal(Approver, JobObserver):
                 f"Waiting for a selection on {rows}. Accept one result for each in the gallery:", "bold", err
             )
             print_message(f"  {url}", "cyan", err)
-            print_message("Press Enter to continue. Rows with no selection stay blocked.", "bold", err)
+            print_message("Press Enter to continue. A row with no selection passes nothing on.", "bold", err)
             await _wait_for_enter(request)
         finally:
             await asyncio.to_thread(stack.close)

@@ -31,7 +31,7 @@ from evolink_flows.ledger.ledger import Ledger
 from evolink_flows.pipeline import JobInput
 from evolink_flows.providers.protocol import Provider
 
-_REDO_AFTER_PILOT = "Rows were marked for redo while the quote waited, so it is quoted again with them."
+_REDO_AFTER_PILOT = "Results were marked for redo while the quote waited, so it is quoted again with them."
 
 
 class Job:
@@ -65,7 +65,7 @@ class Job:
         return self.destination.ledger
 
     async def estimate(self, source: Any) -> Plan:
-        """Collect what is already bought, then quote the rest.
+        """Finish approved submissions, then quote the rest.
 
         A run that was suspended or is retried gets the plan that it saved, whatever its manifest holds by now.
         """
@@ -158,7 +158,7 @@ class Job:
             await self.execute(approved)
 
     async def collect(self) -> None:
-        """Finish what was already bought. With nothing to do, this writes nothing and needs no credential."""
+        """Finish approved submissions. With nothing to do, this writes nothing and needs no credential."""
         self._is_collection = True
         if self.session.has_work_to_collect:
             await self.session.acquire_lease(wait=False)

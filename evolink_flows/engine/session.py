@@ -121,7 +121,7 @@ class JobSession:
         return ledger.state.revision != revision
 
     async def collect_tasks(self, plan: Plan | None = None) -> None:
-        """Finish what was already bought, and run the user's checks that `plan` has for it."""
+        """Finish approved submissions, and run the user's checks that `plan` has for it."""
         if self.has_unfinished_attempts:
             async with self.open_controller(plan if self.functions else None) as controller:
                 await controller.run_to_completion()

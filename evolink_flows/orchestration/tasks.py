@@ -32,7 +32,7 @@ for _name in ("prefect.task_runs", "prefect.flow_runs"):
 
 @task(cache_policy=NO_CACHE, persist_result=False, task_run_name="estimate")
 async def estimate(job: Job, manifest: Any) -> Plan:
-    """Collect what is already bought, then check and price the rows that are still to buy."""
+    """Finish approved submissions, then check and price the rows that are still to buy."""
     _validate_first_job(job)
     return await job.estimate(unwrap_argument(manifest))
 

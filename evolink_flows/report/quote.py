@@ -54,7 +54,7 @@ def render_quote(plan: Plan, *, is_brief: bool = False, can_expire: bool = True)
     _add_pilot(document, plan, 0 if is_brief else _MAX_PILOT_ROWS)
     if example := diff.identical_example:
         document.add_paragraph(
-            "Identical to an earlier row, and bought separately: ",
+            "Identical to an earlier one, and bought separately: ",
             f"{format_count(diff.identical_count, plan.spec.result_noun)}, such as ",
             *(UntrustedText(example[0], 40), " and ", UntrustedText(example[1], 40), "."),
         )

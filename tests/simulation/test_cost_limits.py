@@ -19,7 +19,7 @@ def test_run_stops_when_reservation_exceeds_quote():
         1,
         {"stored": 1, "pending": 19},
     )
-    assert "asks $0.00612 for a z-image-turbo row that was quoted at $0.00383" in summary.stopped
+    assert "asks $0.00612 for a z-image-turbo task that was quoted at $0.00383" in summary.stopped
 
 
 def test_higher_reservation_continues_within_max_cost():

@@ -114,10 +114,10 @@ class BudgetTracker:
         if self._max_price_overrun and offers[0].price.is_known:
             _, model, quoted, actual = self._max_price_overrun
             return (
-                f"The service asks {format_amount(actual)} for a {model} row that was quoted at "
+                f"The service asks {format_amount(actual)} for a {model} task that was quoted at "
                 f"{format_amount(quoted)}. The rest {consequence}"
             )
-        return f"The next row {consequence}"
+        return f"The next task {consequence}"
 
     def _get_totals(self, offer: Offer) -> _ModelTotals:
         return self._totals[offer.model, offer.price.status]

@@ -30,7 +30,7 @@ _OUTAGE_TIMEOUT_SECONDS = 300.0
 _RATE_LIMIT_TIMEOUT_SECONDS = HOUR
 _SLOT_POLL_SECONDS = 0.05
 
-_RESOLVE_ADVICE = "Look for its task with `evolink-flows status`, and attach it with `resolve`."
+_RESOLVE_ADVICE = "Look for its task with `status`, and attach it with `resolve`."
 REPLAY_TOO_LATE = Failure(
     "replay_too_late", f"No response was recorded, and the idempotency key has expired. {_RESOLVE_ADVICE}"
 )
@@ -260,6 +260,6 @@ class Sender:
         if self._consecutive_unknown_count >= MAX_CONSECUTIVE_UNKNOWNS:
             message = (
                 f"{MAX_CONSECUTIVE_UNKNOWNS} consecutive submissions have an unknown outcome. Run the same command "
-                "again when the service has recovered. `evolink-flows status` lists what stays unknown."
+                "again when the service has recovered. `status` lists what stays unknown."
             )
             self._stop.request_stop(StopReason("unknown", message))

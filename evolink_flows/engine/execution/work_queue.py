@@ -117,7 +117,7 @@ class WorkQueue:
                 and not self._in_flight.count_tasks(key.model)
             ):
                 error = CannotSubmitError(
-                    f"An earlier {key.model} row of unknown price has not shown its cost."
+                    f"An earlier {key.model} task of unknown price has not shown its cost."
                 )
                 _resolve_entries(self._queues.pop(key), error)
 

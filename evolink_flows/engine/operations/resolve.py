@@ -28,7 +28,7 @@ async def find_unknown_attempt(destination: Destination, generation_id: str) -> 
     ]
     if not matches:
         raise InputError(
-            f"No row {generation_id!r} has an unknown outcome. `evolink-flows status` lists those that do."
+            f"No result {generation_id!r} has an unknown outcome. `status` lists those that do."
         )
     return max(matches, key=lambda attempt: attempt.sequence)
 
@@ -37,12 +37,12 @@ async def attach_task(destination: Destination, provider: Provider, attempt: Att
     ledger = destination.ledger
     owners = (each for each in ledger.iter_attempts() if each.task_id == task_id)
     if owner := await asyncio.to_thread(next, owners, None):
-        raise InputError(f"Task {task_id} already belongs to row {owner.item.row.id!r}.")
+        raise InputError(f"Task {task_id} already belongs to {owner.item.row.id!r}.")
     status = (await ledger.retry.call(lambda: provider.get_tasks([task_id]))).get(task_id)
     if status is None:
-        raise InputError(f"This account has no task {task_id!r}. `evolink-flows status` lists likely ones.")
+        raise InputError(f"This account has no task {task_id!r}. `status` lists likely ones.")
     if status.model not in (None, attempt.model):
         raise InputError(
-            f"Task {task_id} has the model {status.model}, but the row requested {attempt.model}."
+            f"Task {task_id} has the model {status.model}, but the submission requested {attempt.model}."
         )
     await destination.commit(events.TaskAccepted(attempt.id, task_id, destination.environment.clock()))

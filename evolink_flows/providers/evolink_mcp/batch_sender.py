@@ -207,6 +207,6 @@ def _build_price_rejection(model: str, quoted_total: int, current_total: int | N
     message = (
         f"This submission to {model} was quoted at {Currency.UC.format_amount(quoted_total)} and {change}, "
         "so this call started no task. A higher price needs a new approval. If an earlier response was lost, "
-        "attach its tasks with `evolink-flows resolve`."
+        "attach its tasks with `resolve`."
     )
     return Rejected(Failure("price_changed", message), "price")

@@ -116,7 +116,9 @@ async def _convert_to_state(job: Awaitable[Summary | None]) -> Summary:
         error.args = (rename_options(str(error), FLOW_NAMES),)
         state = Failed(message=str(error), data=error)
     except RunInterruptedError:
-        message = "Interrupted. Run the flow again, or `collect_results` to finish only the approved submissions."
+        message = (
+            "Interrupted. Run the flow again, or `collect_results` to finish only the approved submissions."
+        )
         state = Cancelled(message=message, data=IncompleteError(message))
     await verify_state_can_be_recorded(state)
     return cast(Summary, state)

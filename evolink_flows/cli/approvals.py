@@ -49,7 +49,9 @@ async def list_approvals(*, json: a.Json = False) -> None:
             "bold",
         )
         out.print(Markdown(run.quote))
-        print_message(f"Decide with one of:\n  evolink-flows approve {run.id}\n  evolink-flows reject {run.id}\n")
+        print_message(
+            f"Decide with one of:\n  evolink-flows approve {run.id}\n  evolink-flows reject {run.id}\n"
+        )
     if not runs:
         print_message("No run waits for approval.")
     if not (runs or has_prefect_api()):

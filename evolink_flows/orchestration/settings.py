@@ -21,7 +21,10 @@ class CollectSettings:
     provider: Annotated[
         ProviderName | None,
         Option(
-            "Provider", "By default, the one each result was bought from.", commands=("collect",), metavar="NAME"
+            "Provider",
+            "By default, the one each result was bought from.",
+            commands=("collect",),
+            metavar="NAME",
         ),
     ] = None
     credentials: Annotated[

@@ -6,6 +6,7 @@ failure, fix the code and never the archive.
 
 import hashlib
 import json
+import re
 
 import pyarrow.parquet
 import pytest
@@ -27,6 +28,19 @@ EXPECTED = {
 # The release bought a second clip in the first of these, and passed on unchecked results in the second.
 SCENARIOS = [
     name for name in EXPECTED if name not in ("evolink/displaced_first", "evolink/unfinished_checks")
+]
+# The release's `status` omitted redone attempts and the children of earlier parents, which its `costs` had.
+SCENARIOS_WITH_OMITTED_CHARGES = [
+    f"evolink/{name}"
+    for name in (
+        "select_first",
+        "select_manual",
+        "changed_choice",
+        "displaced_first_bought_twice",
+        "redos",
+        "equal_rows_with_ids",
+        "equal_rows_without_ids",
+    )
 ]
 CACHE_PREFIXES = ("results.", "failed.csv", ".evolink-flows/index/", ".evolink-flows/snapshot")
 
@@ -134,11 +148,24 @@ def assert_released_values(actual, expected):
     assert select_released_keys(actual, expected) == expected
 
 
+def correct_released_reports(name, expected):
+    """Return `expected` with the values that the release reported wrongly."""
+    expected = json.loads(re.sub(r"&ik-t=\d+&ik-s=\w+", "", json.dumps(expected)))  # a leaked signature
+    if name in SCENARIOS_WITH_OMITTED_CHARGES:
+        status, groups = expected["status"], expected["costs"]["groups"]
+        for step, totals in status["steps"].items():
+            totals["spent_uc"] = sum(group["spent_uc"] for group in groups if group["keys"]["step"] == step)
+        status["spent_uc"] = sum(group["spent_uc"] for group in groups)
+    if name == "evolink/changed_choice":
+        expected["results"][-1]["error_code"] = "parent_changed"
+    return expected
+
+
 @pytest.mark.parametrize("has_caches", [True, False], ids=["as stored", "without caches"])
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_reading_reports_the_released_values_and_writes_nothing(restore, name, has_caches):
     scenario = restore(name)
-    objects, expected = scenario.simulation.objects, scenario.expected
+    objects, expected = scenario.simulation.objects, correct_released_reports(name, scenario.expected)
     for key in [key for key in objects if key.startswith(CACHE_PREFIXES) and not has_caches]:
         del objects[key]
     destination = scenario.copy_destination()

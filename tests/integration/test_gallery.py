@@ -199,7 +199,7 @@ def test_file_page_keeps_verdicts_and_saves_them_as_csv(page, store):
         [
             f"evolink-flows review '{store.location}' --file verdicts.csv",
             f"evolink-flows redo '{store.location}' --status rejected",
-            f"evolink-flows run MANIFEST --to '{store.location}'",
+            f"evolink-flows costs '{store.location}'",
         ]
     )
     expect(page.get_by_role("button", name="Save verdicts.csv")).to_be_disabled()

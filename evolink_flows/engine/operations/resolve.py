@@ -27,9 +27,7 @@ async def find_unknown_attempt(destination: Destination, generation_id: str) -> 
         attempt for _, attempt in unknown if attempt.item.row.id == generation_id
     ]
     if not matches:
-        raise InputError(
-            f"No result {generation_id!r} has an unknown outcome. `status` lists those that do."
-        )
+        raise InputError(f"No result {generation_id!r} has an unknown outcome. `status` lists those that do.")
     return max(matches, key=lambda attempt: attempt.sequence)
 
 

@@ -80,7 +80,7 @@ class LineageIndex:
 
 
 def _iter_products(attempt: Attempt) -> Iterator[str]:
-    yield from (file.sha256 for file in attempt.files)
+    yield from (file.sha256 for file in (*attempt.files, *attempt.edited_files))
     yield from attempt.task_ids
     inherited_ids = set(_iter_ids(attempt.item.row.input)) if attempt.outputs else ()
     yield from (value for value in _iter_ids(attempt.outputs) if value not in inherited_ids)

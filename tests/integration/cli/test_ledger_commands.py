@@ -83,7 +83,7 @@ def test_unknown_row_is_found_by_status_attached_by_resolve_and_then_stored(
         keyless = cli("status", "out")
     assert (keyless.status, "could not be listed" in keyless.err) == (1, True)
     for row_id, task_id, expected in (
-        ("r0", lost_task_id, "No row 'r0' has an unknown outcome"),
+        ("r0", lost_task_id, "No result 'r0' has an unknown outcome"),
         ("r1", known_task_id, "already belongs to row 'r0'"),
         ("r1", "nonsense", "has no task 'nonsense'"),
     ):
@@ -156,7 +156,7 @@ def test_costs_over_two_destinations_match_the_sandbox_in_every_format(
         {"meta.campaign": "'=autumn", "rows": "1", "spent_usd": "0.00382353"},
         {"meta.campaign": "", "rows": "1", "spent_usd": "0.01"},
     ]
-    assert re.search(r"(?s)Spent \$0.0215 on 4 rows.*z-image-turbo +3 +\$0.0115", cli(*both).out)
+    assert re.search(r"(?s)Spent \$0.0215 on 4 results.*z-image-turbo +3 +\$0.0115", cli(*both).out)
 
     charges = cli(*both, "--each", "--json").json["charges"]
     billed = {task.id: task.charged for task in service.books.tasks}
@@ -167,7 +167,7 @@ def test_costs_over_two_destinations_match_the_sandbox_in_every_format(
     assert {line["task_id"]: round(Decimal(line["amount"]) * 680_000) for line in lines} == billed
 
     days = [date.fromisoformat(charge["submitted_at"][:10]) for charge in charges]
-    assert "on 4 rows" in cli(*both, "--since", min(days), "--until", max(days)).out
+    assert "on 4 results" in cli(*both, "--since", min(days), "--until", max(days)).out
     assert cli(*both, "--until", min(days) - timedelta(1)).out == "Nothing was spent.\n"
     assert cli(*both, "--each", "--since", datetime.now(UTC).date() + timedelta(1)).out.count("\n") == 1
     assert "Did you mean meta.campaign?" in cli(*both, "--by", "campain").err

@@ -22,7 +22,7 @@ from evolink_flows.engine.planning.approval_rules import NotApprovedError
 from evolink_flows.engine.planning.current_plan import merge_plans
 from evolink_flows.engine.planning.planner import Planner
 from evolink_flows.engine.planning.saved_plans import build_saved_input, find_price_rise
-from evolink_flows.engine.queries.results import iter_results, list_pilot_results
+from evolink_flows.engine.queries.results import iter_listed_results, iter_results, list_pilot_results
 from evolink_flows.engine.queries.totals import compute_totals, count_rows_to_select
 from evolink_flows.engine.session import JobSession
 from evolink_flows.ledger import events
@@ -51,6 +51,7 @@ class Job:
         self._is_collection = False
         self._requires_manual_approval = False
         """After a manual decision on a quote, its successor cannot be approved automatically."""
+        self._approved_plan_id: str | None = None
         self._fresh_plan_id: str | None = None
         """The plan that was priced just now, and so need not be priced again."""
         self._media_audit = MediaAudit()
@@ -129,6 +130,7 @@ class Job:
             if (plan_id := await self._save_current_plan(plan)) != self._ledger.state.current_plan_id:
                 new_events.append(events.CurrentPlanChanged(plan_id))
             await self.destination.commit(*new_events)
+        self._approved_plan_id = plan.id
         return ApprovedPlan(plan, self._ledger.state.approvals.get(plan.id, approval))
 
     async def execute(self, approved: ApprovedPlan) -> None:
@@ -194,7 +196,11 @@ class Job:
         ):
             return totals
         await ledger.load_index()
-        results = iter_results(ledger, self.plan or await ledger.load_current_plan(), self._clock)
+        if self.plan and self.plan.is_partial and self.plan.id == self._approved_plan_id:
+            # `failed.csv` lists a candidate as a row, and only the current plan has its other candidates.
+            results = iter_listed_results(ledger, await ledger.load_current_plan(), self.plan, self._clock)
+        else:
+            results = iter_results(ledger, self.plan or await ledger.load_current_plan(), self._clock)
         return await asyncio.to_thread(compute_totals, results, self._environment.run)
 
     def _validate_single_source(self, source: Any) -> None:

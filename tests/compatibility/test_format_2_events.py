@@ -44,7 +44,8 @@ def test_archive_has_every_event_type(restored):
     stored_tags = {event["event"] for segment in segments for event in segment["content"]["events"]}
     stored_tags.update(event["event"] for event in EVENTS_OUTSIDE_ARCHIVE)
     stored_tags.add("result_selected")  # It is new in format 3.
-    assert stored_tags == {event_type.__struct_config__.tag for event_type in typing.get_args(events.Event)}
+    released_types = set(typing.get_args(events.Event)) - {events.FilesEdited}
+    assert stored_tags == {event_type.__struct_config__.tag for event_type in released_types}
 
 
 @pytest.mark.parametrize("stored", EVENTS_OUTSIDE_ARCHIVE)

@@ -74,6 +74,17 @@ def make_pipeline_results(row_ids):
         yield make_result(f"{row_id}-clip", "blocked", "wan", row_id=row_id, step="clip")
 
 
+def test_rows_of_a_partial_run_keep_their_own_select_rule_and_a_held_result_is_reviewable(page, store):
+    held = make_result("held", "pending_checks", attempt_id="ef-held", step="photo")
+    open_as_file(page, store, [*make_pipeline_results("a"), held])
+
+    expect(page.locator("footer")).to_contain_text("1 row needs a choice")
+    expect(page.get_by_label("Status", exact=True)).to_contain_text("waiting for a check · 1")
+    expect(page.locator(".badge.pending_checks")).to_have_text("waiting for a check")
+    page.get_by_role("button", name="Accept held").press("Enter")
+    expect(page.locator(".badge.pending_checks")).to_have_count(0)
+
+
 def expect_media_to_play(page, store, url):
     images = [
         store_sample(store, "image", "凧 #1?%20+é"),

@@ -5,6 +5,7 @@ import pytest
 from evolink_flows.core.errors import InputError
 from evolink_flows.engine.operations.redo import redo_generations
 from evolink_flows.engine.operations.review import VerdictRequest, record_verdicts
+from evolink_flows.report.summary import render_summary
 from tests.simulation.helpers import make_rows, redo_rows
 from tests.simulation.pipelines import build_pipeline, get_statuses, make_products, submit_review, undo_rows
 from tests.simulation.simulation import Simulation
@@ -73,6 +74,22 @@ def test_status_selects_only_rows_without_a_usable_candidate(select):
 
     assert (result.marked, result.not_needed) == (["p1/photo#1", "p1/photo#2"], ["p0/photo#1"])
     assert simulation.run(PRODUCTS, pipeline=pipeline).submitted_task_count == 2
+
+
+def test_run_of_failed_rows_advises_no_redo_of_a_losing_candidate(tmp_path):
+    simulation, options = (
+        Simulation(),
+        {"checks": [lambda file, generation: not generation.id.endswith("#2")]},
+    )
+    simulation.run(make_rows(simulation, 1, prompt="a kite [moderate]"), candidates=2, **options)
+    (path := tmp_path / "failed.csv").write_bytes(
+        simulation.objects["failed.csv"].replace(b" [moderate]", b"")
+    )
+
+    summary = simulation.run(str(path), **options)
+
+    assert (summary.counts, summary.row_count, summary.ok) == ({"stored": 1, "rejected": 1}, 1, True)
+    assert "redo" not in render_summary(summary).to_plain_text()
 
 
 def test_error_code_narrows_a_status():

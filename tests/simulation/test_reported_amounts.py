@@ -4,9 +4,16 @@ import pytest
 
 from evolink_flows.core.money import Currency
 from evolink_flows.engine.outcome import Outcome
+from evolink_flows.engine.queries.trace import LineageIndex
 from evolink_flows.report.summary import render_summary
 from tests.simulation.helpers import make_rows, read_status, redo_rows, run_until_killed
-from tests.simulation.pipelines import build_pipeline, make_products, record_review, submit_review
+from tests.simulation.pipelines import (
+    build_pipeline,
+    get_file_sha256,
+    make_products,
+    record_review,
+    submit_review,
+)
 from tests.simulation.simulation import Simulation
 
 
@@ -97,6 +104,19 @@ def test_partial_run_names_its_scope():
     assert "partial run, and these figures are for its 1 row." in text
     assert summary.destination_spent == {"uc": simulation.books.spent_uc} != summary.spent
     assert_amounts_equal_books(simulation)
+
+
+def test_trace_finds_the_parent_in_a_row_that_a_partial_run_left():
+    simulation = Simulation()
+    simulation.run(make_products(2), pipeline=build_pipeline(candidates=2, select="first"))
+    photos_only = {"id": "{sku}", "steps": {"photo": build_pipeline(candidates=3)["steps"]["photo"]}}
+    simulation.run(make_products(2), pipeline=photos_only, only=["p1"])
+    ledger = simulation.read_ledger()
+
+    index = LineageIndex(ledger, ledger.current_plan, simulation.get_time)
+    (lineage,) = index.trace_hash(get_file_sha256(simulation, "p0/clip"))
+
+    assert [parent.result.id for parent in lineage.parents] == ["p0/photo#1"]
 
 
 def test_progress_covers_every_round_of_selection():

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from evolink_flows.core.clock import Clock
+from evolink_flows.core.database import TemporaryDatabase
 from evolink_flows.core.pipeline import StepSpec
 from evolink_flows.core.plan import Plan, PlannedRow
 from evolink_flows.core.result import CheckOutcome, EarlierAttempt, Failure, Result, Status
@@ -44,6 +45,25 @@ def iter_results(ledger: LedgerReader, plan: Plan | None, clock: Clock) -> Itera
     evaluator, counted = RowEvaluator(plan, ledger, clock), AttemptSet()
     for _, row in ledger.plans.iter_rows(plan):
         yield from build_row_results(plan, row, evaluator, counted)
+
+
+def iter_listed_results(
+    ledger: LedgerReader, current: Plan | None, partial: Plan, clock: Clock
+) -> Iterator[Result]:
+    """Yield the results of `current` whose ids `partial` lists. Blocks."""
+    database, plan = (
+        TemporaryDatabase("CREATE TABLE listed (id PRIMARY KEY) WITHOUT ROWID"),
+        current or partial,
+    )
+    ids = (generation.row.id for _, row in ledger.plans.iter_rows(partial) for generation in row.generations)
+    database.execute_many("INSERT OR IGNORE INTO listed VALUES (?)", zip(ids))
+    evaluator, counted = RowEvaluator(plan, ledger, clock), AttemptSet()
+    for _, row in ledger.plans.iter_rows(plan):
+        flags = [
+            database.execute("SELECT 1 FROM listed WHERE id = ?", each.row.id) for each in row.generations
+        ]
+        if any(flags):
+            yield from itertools.compress(build_row_results(plan, row, evaluator, counted), flags)
 
 
 def iter_attempt_results(ledger: LedgerReader, plan: Plan | None) -> Iterator[Result]:

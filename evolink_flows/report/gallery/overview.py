@@ -22,7 +22,7 @@ class OverviewAccumulator:
         self._pending_charge_count = 0
         self._spent: Counter[Currency] = Counter()
         self._statistics = ModelStatisticsAccumulator()
-        self._select_by_step: dict[str, str] = {}
+        self.select_by_step: dict[str, str] = {}
         self._has_candidates = False
         # Dictionaries serve as ordered sets.
         self._models: dict[str, None] = {}
@@ -38,7 +38,7 @@ class OverviewAccumulator:
         self._pending_charge_count += is_charge_pending(result)
         self._spent[result.currency] += result.total_spent
         self._statistics.add_result(result)
-        self._select_by_step[result.step] = result.select
+        self.select_by_step.setdefault(result.step, result.select)
         self._has_candidates |= result.candidate > 1
         self._models[result.model] = None
         for check in result.checks:
@@ -57,7 +57,7 @@ class OverviewAccumulator:
             "rowCount": self._row_count,
             "spent": spent or "nothing",
             "spentNote": f"not final for {format_count(pending_count, 'result')}" if pending_count else "",
-            "steps": list(self._select_by_step.items()),
+            "steps": list(self.select_by_step.items()),
             "hasCandidates": self._has_candidates,
             "models": sorted(self._models),
             "checkNames": list(self._check_names),

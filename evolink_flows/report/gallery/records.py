@@ -68,6 +68,8 @@ class ResultRecord(_Record):
     task_id: str | None = None
     verdict: Verdict | None = None
     selected: bool = False
+    select: str | None = None
+    """Omitted if it is the rule that the overview gives for the step. A partial run may have used another."""
     candidate: int = 1
     matrix: dict[str, str] = {}
     meta: dict[str, str] = {}

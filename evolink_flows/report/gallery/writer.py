@@ -43,7 +43,10 @@ class GalleryWriter:
             self._flush_buffer()
         self._overview.add_result(result)
         self._buffer += b","
-        self._encoder.encode_into(build_result_record(result, self._destination), self._buffer, -1)
+        record = build_result_record(result, self._destination)
+        if result.select != self._overview.select_by_step[result.step]:
+            record.select = result.select
+        self._encoder.encode_into(record, self._buffer, -1)
 
     def write_page(self) -> None:
         """Replace `index.html`, and delete the shards that it no longer lists."""

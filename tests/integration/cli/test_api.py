@@ -229,7 +229,7 @@ def test_pipeline_summary_goes_by_step_and_names_each_next_step(cli, populate_de
     first, second = (line["id"] for line in read_result_lines("out")[:2])
     api.review("out", accept=first, reject=second)
     output = cli("status", "out").out
-    assert re.findall(r"evolink-flows redo \S+ (.*)", output) == ["ID"]
+    assert re.findall(r"evolink-flows redo \S+ (.*)", output) == ["--status rejected"]
     assert "Not bought yet: 1 result" in output
     assert api.plan(rows, Options(pipeline=PIPELINE), to="out").generation_count == 1
 

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import shlex
 import signal
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
@@ -84,13 +85,14 @@ def test_unknown_row_is_found_by_status_attached_by_resolve_and_then_stored(
     assert (keyless.status, "could not be listed" in keyless.err) == (1, True)
     for row_id, task_id, expected in (
         ("r0", lost_task_id, "No result 'r0' has an unknown outcome"),
-        ("r1", known_task_id, "already belongs to row 'r0'"),
+        ("r1", known_task_id, "already belongs to 'r0'"),
         ("r1", "nonsense", "has no task 'nonsense'"),
     ):
         refused = cli("resolve", "out", row_id, "--task-id", task_id)
         assert (refused.status, expected in refused.err) == (2, True)
 
-    assert "evolink-flows collect" in cli("resolve", "out", "r1", "--task-id", lost_task_id).out
+    (command,) = re.findall(r"evolink-flows (resolve .*)", output)
+    assert "evolink-flows collect" in cli(*shlex.split(command)).out
     populate_destination("out", None, **MORPHIC)
 
     assert_each_bought_once_and_stored(rows, "out", service)
@@ -127,6 +129,7 @@ def test_redo_marks_by_id_file_and_status_and_keeps_the_earlier_files(cli, popul
         "may_pay_twice": [],
         "fixed_seed": [],
         "already_replaced": [],
+        "not_needed": [],
     }
     assert (list_pending_ids(cli, rows), len(service.books.tasks)) == (["r0", "id", "r4"], 5)
 

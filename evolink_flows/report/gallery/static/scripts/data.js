@@ -17,6 +17,7 @@ export function addResults(records, shardNumber) {
     result.rowId ??= result.id;
     result.candidate ??= 1;
     result.verdict ??= null;
+    result.select ??= selectByStep.get(result.step);
     result.matrix ??= NO_VALUES;
     result.meta ??= NO_VALUES;
     for (const name of [
@@ -39,6 +40,7 @@ export function addResults(records, shardNumber) {
 export const getPrompt = (result) => result.input.prompt ?? result.input.input ?? "";
 export const getOwnValue = (values, name) => (Object.hasOwn(values, name) ? values[name] : undefined);
 export const isManualStep = (step) => selectByStep.get(step) === "manual";
+export const isChosenManually = (result) => result.select === "manual";
 export const isReviewable = (result) =>
   Boolean(result?.attemptId) && ["stored", "pending_checks", "rejected"].includes(result.status);
 export const listFailedChecks = (attempt) =>

@@ -1,6 +1,6 @@
 // Lays out the current page: as cards, as one chain per row, or as the comparison table.
 import { createBadge, createCard, updateCard } from "./cards.js";
-import { describeVariant, getPrompt, isManualStep, overview, selectByStep } from "./data.js";
+import { describeVariant, getPrompt, isChosenManually, overview, selectByStep } from "./data.js";
 import { createElement, createText, formatCount, formatNumber, getElement } from "./dom.js";
 import {
   getAxis,
@@ -27,7 +27,7 @@ function addCard(result, options) {
 const addCompactCard = (result) => addCard(result, { title: describeVariant(result), isCompact: true });
 
 function addChoiceBadge(results) {
-  if (!results.some((result) => isManualStep(result.step))) return null;
+  if (!results.some((result) => isChosenManually(result))) return null;
   choiceBadges.set(results, createBadge("undecided", "needs a choice"));
   return choiceBadges.get(results);
 }

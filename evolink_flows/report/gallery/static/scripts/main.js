@@ -1,5 +1,5 @@
 // Connects the state to the views, and starts the page.
-import { isManualStep, pageData } from "./data.js";
+import { isChosenManually, pageData } from "./data.js";
 import { getElement, subscribeEvent } from "./dom.js";
 import { initializeFooter, isListingVisible, renderFooter } from "./footer.js";
 import { cardsByResult, focusCurrentCard, renderGrid, updateGrid } from "./grid.js";
@@ -33,7 +33,7 @@ function handleCardClick({ target }) {
   if (action === "open") return openViewer();
   if (!action) return;
   // A pressed button clears the verdict, except that it first makes an accepted result the row's choice.
-  const becomesChoice = action === "accept" && isManualStep(result.step) && findChoice(result) !== result;
+  const becomesChoice = action === "accept" && isChosenManually(result) && findChoice(result) !== result;
   setVerdicts([result], getVerdict(result) === action && !becomesChoice ? null : action);
 }
 

@@ -1,5 +1,5 @@
 // The reviewer's commands: verdicts, undo, and moving on.
-import { isManualStep, isReviewable, listAlternatives } from "./data.js";
+import { isChosenManually, isReviewable, listAlternatives } from "./data.js";
 import { getCurrentResult, listing, moveCursor } from "./listing.js";
 import { saveVerdicts } from "./persistence.js";
 import { findChoice, getVerdict, isUnreviewed } from "./verdicts.js";
@@ -11,14 +11,14 @@ export const canUndo = () => undoStack.length > 0;
 export function setVerdicts(results, verdict) {
   // Accepting an accepted result again is a change if it makes that result the row's choice.
   const changesChoice = (result) =>
-    verdict === "accept" && isManualStep(result.step) && findChoice(result) !== result;
+    verdict === "accept" && isChosenManually(result) && findChoice(result) !== result;
   const changed = results.filter(
     (result) => isReviewable(result) && (getVerdict(result) !== verdict || changesChoice(result)),
   );
   if (!changed.length) return;
   // The previous choices are restored last, so that they are again the ones accepted last.
   const choices = changed
-    .filter((result) => isManualStep(result.step))
+    .filter((result) => isChosenManually(result))
     .map(findChoice)
     .filter(Boolean);
   undoStack.push([...changed, ...new Set(choices)].map((result) => [result, getVerdict(result)]));
@@ -48,6 +48,6 @@ export function reviewCurrentResult(verdict) {
   const result = getCurrentResult();
   if (!isReviewable(result)) return;
   setVerdicts([result], verdict);
-  const skipped = verdict === "accept" && isManualStep(result.step) ? listAlternatives(result) : [];
+  const skipped = verdict === "accept" && isChosenManually(result) ? listAlternatives(result) : [];
   if (verdict) advanceCursor((other) => isReviewable(other) && !skipped.includes(other));
 }

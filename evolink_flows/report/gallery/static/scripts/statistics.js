@@ -1,6 +1,6 @@
 // "Which model is worth it": the stored statistics, adjusted by the verdicts made since.
 import { createBadge } from "./cards.js";
-import { isManualStep, overview, resultsByAttempt, selectByStep } from "./data.js";
+import { isChosenManually, isManualStep, overview, resultsByAttempt, selectByStep } from "./data.js";
 import { createElement, createText, formatCount, formatNumber, formatSeconds, getElement } from "./dom.js";
 import { getStatus, getVerdict, savedChanges, unsavedChanges } from "./verdicts.js";
 
@@ -13,7 +13,7 @@ function computeStatistics() {
     const item = items.find(({ step, model }) => step === result?.step && model === result.model);
     if (!item) continue;
     const isKept = (status, verdict) =>
-      status === "stored" && (!isManualStep(result.step) || verdict === "accept");
+      status === "stored" && (!isChosenManually(result) || verdict === "accept");
     item.kept_count += isKept(getStatus(result), getVerdict(result)) - isKept(result.status, result.verdict);
     item.rejected_count += (getStatus(result) === "rejected") - (result.status === "rejected");
   }

@@ -1,12 +1,11 @@
 // Verdicts that are newer than the page's data, and the state that follows from them.
 import {
-  isManualStep,
+  isChosenManually,
   isReviewable,
   listAlternatives,
   listFailedChecks,
   resultsByAttempt,
   resultsByRow,
-  selectByStep,
 } from "./data.js";
 import { emitEvent } from "./dom.js";
 
@@ -37,17 +36,17 @@ export function findChoice(result) {
 }
 
 export function isPassedOn(result) {
-  if (isManualStep(result.step)) return findChoice(result) === result;
-  return selectByStep.get(result.step) !== "all" && result.selected && getStatus(result) === "stored";
+  if (isChosenManually(result)) return findChoice(result) === result;
+  return result.select !== "all" && result.selected && getStatus(result) === "stored";
 }
 
 export function needsChoice(result) {
-  return isManualStep(result.step) && isReviewable(result) && !listAccepted(result).length;
+  return isChosenManually(result) && isReviewable(result) && !listAccepted(result).length;
 }
 
 /** A choice in a manual step completes the review of all its alternatives. */
 export function isUnreviewed(result) {
-  return isReviewable(result) && !getVerdict(result) && (!isManualStep(result.step) || needsChoice(result));
+  return isReviewable(result) && !getVerdict(result) && (!isChosenManually(result) || needsChoice(result));
 }
 
 // Counts are updated by row, so a verdict takes the same time in a destination of any size.

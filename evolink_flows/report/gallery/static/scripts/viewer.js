@@ -3,7 +3,7 @@ import { createBadge, createBadges, describeCheck } from "./cards.js";
 import {
   describeVariant,
   getPrompt,
-  isManualStep,
+  isChosenManually,
   listFailedChecks,
   resultsByRow,
   selectByStep,
@@ -180,7 +180,7 @@ function createDetails(result) {
     createText("p.full-prompt", prompt),
     createText("p.message.error", result.error),
     createText("p.message.warning", result.warnings.join("\n")),
-    isManualStep(result.step) &&
+    isChosenManually(result) &&
       createText("p.muted", "The result accepted last in this row is the one passed on."),
     createChainSection(result),
     createSection("Checks", checks.length && createElement("ul.checks", {}, ...checks)),

@@ -6,7 +6,7 @@ from evolink_flows.core.errors import InputError
 from evolink_flows.ledger.plans import MAX_CHUNK_GENERATIONS
 from evolink_flows.manifest import ManifestOptions
 from tests.simulation.helpers import redo_rows
-from tests.simulation.pipelines import build_pipeline, list_tasks, make_products
+from tests.simulation.pipelines import build_pipeline, list_tasks, make_products, submit_review
 from tests.simulation.simulation import Simulation
 from tests.support.jobs import REJECT, make_image_rows
 
@@ -75,6 +75,35 @@ def test_row_that_returns_gets_its_own_result_back():
     simulation.run(rows[::-1], manifest=TEMPLATE)
 
     assert get_task_ids(simulation) == before
+
+
+@pytest.mark.parametrize("is_accepted", [False, True])
+@pytest.mark.parametrize("sku", ["A", "B"])
+def test_spare_result_of_another_row_does_not_displace_a_choice(sku, is_accepted):
+    simulation, pipeline = Simulation(), build_pipeline(select="first", candidates=2)
+    simulation.run(make_twins("A", "B"), pipeline=build_pipeline(select="first"))
+    submit_review(simulation, accept=[f"{other}/photo" for other in {"A", "B"} - {sku} if is_accepted])
+    before = simulation.read_results()
+
+    for note in ("first run", "second run"):
+        simulation.run(make_twins(sku, note=note), pipeline=pipeline)
+
+        assert simulation.read_results()[f"{sku}/clip"]["task_id"] == before[f"{sku}/clip"]["task_id"]
+    assert len(simulation.books.tasks) == 4
+    submit_review(simulation, accept=[f"{sku}/photo#2"])
+    simulation.run(make_twins(sku), pipeline=pipeline)
+    assert simulation.read_results()[f"{sku}/photo#2"]["selected"]
+
+
+def test_spare_result_replaces_a_free_failure_of_an_equal_row():
+    simulation, rows = Simulation(), make_twins("A", "B")
+    simulation.run(rows[:1], manifest=TEMPLATE)
+    simulation.faults.failing_model, simulation.faults.failing_model_code = "z-image-turbo", "service_error"
+    simulation.run(rows, manifest=TEMPLATE)
+    simulation.faults.failing_model = ""
+
+    assert simulation.run(rows[1:], manifest=TEMPLATE).ok
+    assert sum(task.charged > 0 for task in simulation.books.tasks) == 1
 
 
 def test_more_candidates_buy_only_the_new_ones_for_equal_rows():

@@ -217,7 +217,12 @@ class Planner:
         keys: RowKeyTable,
         replacements: RowReplacements | None,
     ) -> Iterator[tuple[PlannedRow, list[KeyMatch | None]]]:
-        all_matches = keys.iter_matches()
+        all_matches, steps = keys.iter_matches(), job_input.spec.steps
+        selection_groups = [
+            indexes
+            for name, indexes in job_input.spec.list_selection_groups().items()
+            if steps[name].is_selected_by_rule and self.ledger.state.attempt_count
+        ]
         for expanded in rows:
             matches = [None if spec.parents else next(all_matches) for spec in job_input.spec.generations]
             generations = [
@@ -229,6 +234,10 @@ class Planner:
             planned = PlannedRow(expanded.id, generations, generations[0].row.has_default_id)
             for generation, row_key in zip(generations, expanded.row_keys, strict=False):
                 generation.row_key = row_key
+            for indexes in selection_groups:
+                keys.lapse_choices(
+                    [(generations[index], match) for index in indexes if (match := matches[index])]
+                )
             if replacements and planned.has_default_id and not expanded.row_keys:
                 replacements.resolve_id(planned)
             yield planned, matches

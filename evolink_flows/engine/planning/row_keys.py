@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from evolink_flows.core.database import TemporaryDatabase
-from evolink_flows.core.plan import Plan
+from evolink_flows.core.plan import Plan, PlannedGeneration
 from evolink_flows.core.row import Row
 from evolink_flows.core.text import strip_url_signatures
 from evolink_flows.engine.planning.row_matching import Cells, Claimant, Owner, assign_keys
@@ -38,6 +38,8 @@ class KeyMatch(NamedTuple):
     reused_from: str | None = None
     identical_to: str | None = None
     """The id of an earlier row of the table that has equal input."""
+    is_spare: bool = False
+    """Another row no longer needs the key."""
 
 
 def encode_cells(row: Row) -> bytes:
@@ -59,7 +61,7 @@ class RowKeyTable:
         self._current = current
         self._database = database = TemporaryDatabase(
             f"CREATE TABLE listed ({', '.join(ListedGeneration._fields)});"
-            "CREATE TABLE matches (position INTEGER PRIMARY KEY, row_key, reused_from, identical_to);"
+            "CREATE TABLE matches (position INTEGER PRIMARY KEY, row_key, reused_from, identical_to, is_spare);"
             "CREATE TABLE adopted (row_hash PRIMARY KEY)"
         )
         database.execute_many("INSERT INTO listed VALUES (?, ?, ?, ?, ?, ?)", generations)
@@ -69,19 +71,41 @@ class RowKeyTable:
             group = [ListedGeneration(*row[1:]) for row in rows]
             matches = self._match_group(group, self._list_known_keys(group[0]))
             values = [(row[0], *match) for row, match in zip(rows, matches, strict=True)]
-            database.execute_many("INSERT INTO matches VALUES (?, ?, ?, ?)", values)
+            database.execute_many("INSERT INTO matches VALUES (?, ?, ?, ?, ?)", values)
 
     def iter_matches(self) -> Iterator[KeyMatch]:
         """Yield a match for each generation, in the order they were given."""
-        statement = """SELECT row_key, reused_from, identical_to, listed.* FROM listed
+        statement = """SELECT row_key, reused_from, identical_to, is_spare, listed.* FROM listed
             LEFT JOIN matches ON position = listed.rowid ORDER BY listed.rowid"""
         for row in self._database.iter_rows(statement):
             if row[0] is not None:
-                yield KeyMatch(*row[:3])
-            elif len(keys := self._list_known_keys(generation := ListedGeneration(*row[3:]))) <= 1:
+                yield KeyMatch(*row[:4])
+            elif len(keys := self._list_known_keys(generation := ListedGeneration(*row[4:]))) <= 1:
                 yield KeyMatch(keys[0] if keys else next(self._iter_unused_keys(generation.row_hash, ())))
             else:
                 yield from self._match_group([generation], keys)
+
+    def lapse_choices(self, candidates: Sequence[tuple[PlannedGeneration, KeyMatch]]) -> None:
+        """Keep a result that joins a row from displacing its choice, if it was selected or accepted before.
+
+        It joins as another row's spare, or as a matrix value or a candidate that returns to the plan.
+        """
+        contenders = [(generation, match) for generation, match in candidates if self._was_chosen(generation)]
+        if len(contenders) < 2:
+            return
+        joining = []
+        for generation, match in contenders:
+            statement = "SELECT selection_count, verdict_count FROM planned WHERE row_key = ?"
+            if not match.is_spare and (found := self._planned_keys.execute(statement, generation.row_key)):
+                generation.lapsed_counts = found[0]
+            else:
+                joining.append(generation)
+        if len(joining) < len(contenders):
+            for generation in joining:
+                generation.lapsed_counts = (
+                    self._ledger.state.selection_count,
+                    self._ledger.state.verdict_count,
+                )
 
     def has_row_hash(self, row_hash: str) -> bool:
         """Return True if the table lists this identity, or a generation matched so far may have its results."""
@@ -98,6 +122,10 @@ class RowKeyTable:
 
     def _is_listed(self, row_hash: str) -> bool:
         return bool(self._database.execute("SELECT 1 FROM listed WHERE row_hash = ? LIMIT 1", row_hash))
+
+    def _was_chosen(self, generation: PlannedGeneration) -> bool:
+        attempts = self._ledger.get_history(generation.row_key or "").list_current_attempts()
+        return any(attempt.selection or attempt.verdict == "accept" for attempt in attempts)
 
     def _is_reserved(self, row_key: str) -> bool:
         return self._replacements is not None and self._replacements.is_key_reserved(row_key)
@@ -136,7 +164,8 @@ class RowKeyTable:
         }
         owners = self._list_owners(known_keys)
         former_ids = {key: (owner.row_id, suffix) for owner in owners for key, suffix in owner.keys.items()}
-        assign_keys(list(claimants.values()), owners, paid_keys)
+        redo_keys = {key for key in known_keys if self._ledger.get_history(key).redo_count}
+        assign_keys(list(claimants.values()), owners, paid_keys, redo_keys)
 
         first = group[0]
         unused = self._iter_unused_keys(first.row_hash, former_ids)
@@ -146,7 +175,8 @@ class RowKeyTable:
             key = claimant.keys.get(generation.id.removeprefix(generation.row_id)) or next(unused)
             is_reused = key in paid_keys and claimant.explicit_id not in (None, former_ids[key][0])
             identical_to = first.id if generation.row_id != first.row_id else None
-            matches.append(KeyMatch(key, "".join(former_ids[key]) if is_reused else None, identical_to))
+            reused_from = "".join(former_ids[key]) if is_reused else None
+            matches.append(KeyMatch(key, reused_from, identical_to, key in claimant.spare_keys))
         return matches
 
     def _list_owners(self, keys: list[str]) -> list[Owner]:
@@ -176,12 +206,20 @@ class RowKeyTable:
     @functools.cached_property
     def _planned_keys(self) -> TemporaryDatabase:
         """Built on first use, because most tables have no equal rows."""
-        database = TemporaryDatabase("CREATE TABLE planned (row_key, row_id, id, cells)")
+        database = TemporaryDatabase(
+            "CREATE TABLE planned (row_key, row_id, id, cells, selection_count, verdict_count)"
+        )
         rows = self._ledger.plans.iter_rows(self._current) if self._current else ()
         database.execute_many(
-            "INSERT INTO planned VALUES (?, ?, ?, ?)",
+            "INSERT INTO planned VALUES (?, ?, ?, ?, ?, ?)",
             (
-                (generation.row_key, row.id, generation.row.id, encode_cells(generation.row))
+                (
+                    generation.row_key,
+                    row.id,
+                    generation.row.id,
+                    encode_cells(generation.row),
+                    *generation.lapsed_counts,
+                )
                 for _, row in rows
                 for generation in row.generations
                 if generation.row_key

@@ -33,14 +33,21 @@ class Claimant:
     """Of the ids of its generations with this identity."""
     keys: dict[str, str] = field(default_factory=dict)
     """The row keys assigned so far, by suffix."""
+    spare_keys: set[str] = field(default_factory=set)
+    """Those of `keys` that another row no longer needs."""
 
     @property
     def open_suffixes(self) -> list[str]:
         return [suffix for suffix in self.suffixes if suffix not in self.keys]
 
 
-def assign_keys(claimants: Sequence[Claimant], owners: Sequence[Owner], paid_keys: set[str]) -> None:
-    """Move keys from `owners` to `claimants`, both in table order, until either has none left."""
+def assign_keys(
+    claimants: Sequence[Claimant], owners: Sequence[Owner], paid_keys: set[str], redo_keys: set[str]
+) -> None:
+    """Move keys from `owners` to `claimants`, both in table order, until either has none left.
+
+    `redo_keys` are marked for redo, so their rows want no other result.
+    """
     unmatched = list(owners)
     for is_current in (True, False):
         _match_rows(claimants, unmatched, is_current, lambda row: row.explicit_id, lambda row: row.row_id)
@@ -48,6 +55,8 @@ def assign_keys(claimants: Sequence[Claimant], owners: Sequence[Owner], paid_key
         for is_current in (True, False):
             get_cells = _build_cell_getter(columns)
             _match_rows(claimants, unmatched, is_current, get_cells, get_cells)
+
+    own_redo_keys = {key for claimant in claimants for key in claimant.keys.values()} & redo_keys
 
     # With more earlier rows than new ones, those that were paid for are kept.
     new_rows = [claimant for claimant in claimants if not claimant.keys]
@@ -58,11 +67,20 @@ def assign_keys(claimants: Sequence[Claimant], owners: Sequence[Owner], paid_key
     # Identity alone decides what is bought, so a key that its row no longer needs goes to another.
     departed = set(unmatched)
     spare_keys = [key for owner in sorted(owners, key=lambda row: row not in departed) for key in owner.keys]
-    open_slots = ((claimant, suffix) for claimant in claimants for suffix in claimant.open_suffixes)
+    open_slots = [(claimant, suffix) for claimant in claimants for suffix in claimant.open_suffixes]
+    # A paid key also replaces one whose attempts all failed for free.
+    unpaid_slots = [
+        (claimant, suffix)
+        for claimant in claimants
+        for suffix, key in claimant.keys.items()
+        if key not in paid_keys and key not in own_redo_keys
+    ]
     for key, (claimant, suffix) in zip(
-        sorted(spare_keys, key=lambda key: key not in paid_keys), open_slots, strict=False
+        sorted(spare_keys, key=lambda key: key not in paid_keys), open_slots + unpaid_slots, strict=False
     ):
-        claimant.keys[suffix] = key
+        if key in paid_keys or suffix not in claimant.keys:
+            claimant.keys[suffix] = key
+            claimant.spare_keys.add(key)
 
 
 def _match_rows(

@@ -38,16 +38,17 @@ def select_result(candidates: Sequence[GenerationState], ledger: LedgerState) ->
         )
     if step.select == "all":
         return Choice(usable[0])
-    accepted = max(usable, key=_get_acceptance_number)
     if step.select == "manual":
+        accepted = max(usable, key=_get_acceptance_number)
         return Choice(accepted) if _get_acceptance_number(accepted) else AWAITING_SELECTION
 
+    accepted = max(usable, key=_get_selecting_acceptance_number)
     recorded = max(usable, key=_get_selection_number)
     is_recorded = _get_selection_number(recorded) > 0
     # A reviewer who accepts every good candidate has not asked for another choice.
     if is_recorded and _get_acceptance_number(recorded):
         return Choice(recorded)
-    if _get_acceptance_number(accepted) > ledger.unselecting_verdict_count:
+    if _get_selecting_acceptance_number(accepted) > ledger.unselecting_verdict_count:
         return Choice(accepted)
     if is_recorded:
         return Choice(recorded) if step.select == "first" or _get_score(recorded) is not None else _UNSCORED
@@ -90,10 +91,19 @@ def _get_acceptance_number(state: GenerationState) -> int:
     return max(attempt.verdict_number if attempt.verdict == "accept" else 0 for attempt in state.attempts)
 
 
+def _get_selecting_acceptance_number(state: GenerationState) -> int:
+    number = _get_acceptance_number(state)
+    return number if number > state.planned.lapsed_counts[1] else 0
+
+
 def _get_selection_number(state: GenerationState) -> int:
     selection, step = state.attempts[0].selection, state.step
     is_current = selection and step.resolve_name(selection.rule, selection.identity) == step.select
-    return selection.number if selection and is_current else 0
+    return (
+        selection.number
+        if selection and is_current and selection.number > state.planned.lapsed_counts[0]
+        else 0
+    )
 
 
 def _get_score(state: GenerationState) -> float | None:

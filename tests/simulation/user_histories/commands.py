@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import json
 import shlex
 from types import SimpleNamespace
 from unittest import mock
@@ -19,13 +20,19 @@ TARGET = "s3://shop"
 _API_MODULES = ("exporting", "operations", "spending", "summaries")
 
 
+class _TargetStore(MemoryStore):
+    location = TARGET
+
+    def copy_if_absent(self, source_store, source_key, key):
+        return self.put_if_absent(key, source_store.read(source_key))
+
+
 @contextlib.contextmanager
 def redirect_api(simulation, target_objects):
     """Give the synchronous API the simulation's clock, event loops and stores."""
-    target = MemoryStore(
+    target = _TargetStore(
         SimpleNamespace(objects=target_objects, store_requests=0, honours_put_if_absent=True)
     )
-    target.location = TARGET
     stores, open_store = {DESTINATION: MemoryStore(simulation), TARGET: target}, StorePool.open_store
 
     def run_process(coroutine):
@@ -60,8 +67,14 @@ def list_advised_commands(document):
 
 @functools.cache
 def parse_command(command):
-    """Return the name of `command`, and its arguments as the real parser binds them."""
+    """Return the name of `command`, and its function with the arguments that the real parser binds."""
     words = shlex.split(command)[1:]
-    with contextlib.redirect_stderr(io.StringIO()):
-        _, arguments, _ = cli.app.parse_args(words, exit_on_error=False, print_error=False)
-    return words[0], arguments.arguments
+    function, arguments, _ = cli.app.parse_args(words, exit_on_error=False, print_error=False)
+    return words[0], functools.partial(function, *arguments.args, **arguments.kwargs)
+
+
+def execute_command(command):
+    """Return what `command` prints with `--json`."""
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        parse_command(command)[1](json=True)
+    return json.loads(output.getvalue())

@@ -8,11 +8,20 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
-from evolink_flows import api
+from evolink_flows import api, export
+from evolink_flows.core.errors import InputError
+from evolink_flows.report.quote import render_quote
+from evolink_flows.report.summary import render_summary
 from evolink_flows.sandbox.samples import DEFAULT_DIMENSIONS
 from tests.simulation.simulation import Simulation
-from tests.simulation.user_histories.commands import DESTINATION, redirect_api
-from tests.simulation.user_histories.model import Model, Step, read_results
+from tests.simulation.user_histories.commands import (
+    DESTINATION,
+    TARGET,
+    execute_command,
+    list_advised_commands,
+    redirect_api,
+)
+from tests.simulation.user_histories.model import Export, Model, Step, hash_objects, read_results
 from tests.simulation.user_histories.properties import PROPERTIES
 from tests.simulation.user_histories.table import MODERATED_MARKER, PHOTO_MODEL, Table
 
@@ -54,19 +63,27 @@ class History:
         self.target_objects = {}
         self.events, self.log = Counter(), []
         self._properties, self._results = properties, {}
-        self._task_count = 0
+        self._task_count, self._advised_commands = 0, []
+        self._has_sku_names = self.random.random() < 0.5
 
     def run_actions(self):
         actions = [
             *[self._edit_and_run] * 4,
-            *[self._review_result] * 3,
-            *(self._run_matching_rows, self._run_trial_table, self._redo_generation),
+            *[self._review_result] * 5,
+            *[self._run_matching_rows, self._run_trial_table, self._redo_generation] * 2,
+            *(self._redo_row, self._reject_row),
         ]
+        has_exports = self.random.random() < 0.5
         self._run_table()
         for _ in range(self.random.randint(2, 4)):
+            if has_exports and (not self.target_objects or self.random.random() < 0.4):
+                self._export_results()
             can_repair = not self.table.settings.is_pipeline and self._list_moderated_rows()
-            self.random.choice([*actions, *[self._repair_failed_rows] * 4 * bool(can_repair)])()
+            advice = [self._follow_advice] * 8 * bool(self._advised_commands)
+            self.random.choice([*actions, *advice, *[self._repair_failed_rows] * 8 * bool(can_repair)])()
         self._edit_and_run()
+        if has_exports:
+            self._export_results()
 
     def _finish_step(self, step):
         tasks = self.simulation.books.tasks
@@ -76,6 +93,10 @@ class History:
             f"    {slot.sku} {result.line['id']} {result.line['status']}"
             f"{f' task {tasks.index(result.task)}' if result.task else ''}{' selected' * result.line['selected']}"
             for slot, result in self._results.items()
+        ]
+        step.is_audited = self.random.random() < 0.2
+        self._advised_commands = [
+            command for command in step.advised_commands if command.split()[1] != "view"
         ]
         for assert_property in self._properties:
             assert_property(self.model, step, self._results)
@@ -111,7 +132,11 @@ class History:
         sandbox_options.min_seconds = sandbox_options.max_seconds = 6 * (fault == "timeout")
         step.summary = simulation.run(source, **options, **{"timeout": 3} if fault == "timeout" else {})
         step.quote = simulation.observer.quotes[0]
-        if fault == "timeout":
+        step.is_settled = fault != "timeout"
+        for document in (render_quote(step.quote), render_summary(step.summary)):
+            step.advised_commands += list_advised_commands(document)
+        if not step.is_settled:
+            step.advised_commands = [*filter(lambda command: " redo " not in command, step.advised_commands)]
             simulation.collect()
         self._finish_step(step)
 
@@ -185,3 +210,65 @@ class History:
         api.redo(DESTINATION, result.line["id"])
         self.model.record_redo(slot, result.task)
         self._finish_step(Step())
+
+    def _redo_row(self):
+        slot, result = self._choose_result()
+        if not slot:
+            return
+        self._record_event("redo row", result.line["row_id"])
+        api.redo(DESTINATION, result.line["row_id"])
+        for other, other_result in self._results.items():
+            if other[:2] == (slot.sku, "photo"):
+                self.model.record_redo(other, other_result.task)
+        self._finish_step(Step())
+
+    def _reject_row(self):
+        slot, result = self._choose_result()
+        if not slot:
+            return
+        self._record_event("reject row", result.line["row_id"])
+        api.review(DESTINATION, reviewer="reviewer", reject=result.line["row_id"])
+        for other, other_result in self._results.items():
+            if other.sku == slot.sku and other_result.task:
+                self.model.record_verdict(other_result.task, "reject")
+        self._finish_step(Step())
+
+    def _follow_advice(self):
+        """Run a command that the last step printed. `view` serves the gallery, which `_review_result` stands for."""
+        command, step = self.random.choice(self._advised_commands), Step()
+        name = command.split()[1]
+        self._record_event(f"advised {name}", command)
+        if name == "collect":
+            self.simulation.collect()
+        elif (output := execute_command(command)) and name == "redo":
+            step.advised_redo_slots = [
+                slot for slot, result in self._results.items() if result.line["id"] in output["marked"]
+            ]
+            for slot in step.advised_redo_slots:
+                self.model.record_redo(slot, self._results[slot].task)
+        self._finish_step(step)
+
+    def _export_results(self):
+        options = {"delete": self.random.random() < 0.7}
+        if self.random.random() < 0.2:
+            options["metadata"] = [self.random.choice(["prompt", "meta.subject"])]
+        has_one_file_per_step = self._has_sku_names and all(
+            settings.select != "all" or len(settings.list_photo_requests(row)) == 1
+            for row, settings in self.model.rows.values()
+        )
+        if self._has_sku_names:
+            options["name"] = "{meta.sku}/{step}.{ext}" if has_one_file_per_step else "{meta.sku}/{id}.{ext}"
+        self._record_event("export", options)
+        objects_before = dict(self.target_objects)
+        try:
+            export(DESTINATION, TARGET, **options)
+        except InputError as error:
+            if "force=True" not in str(error):
+                raise
+            self._record_event("advised force")
+            assert self.target_objects == objects_before, "a refused export changed the target"
+            export(DESTINATION, TARGET, **options, force=True)
+        self.log.append(f"    {hash_objects(self.target_objects).values()}")
+        self._finish_step(
+            Step(export=Export(options, has_one_file_per_step, objects_before, self.target_objects))
+        )

@@ -1,9 +1,20 @@
 """What the user meant, derived from their actions and the sandbox's books. It uses none of the product's code."""
 
+import hashlib
 import re
 from dataclasses import dataclass, field
 
 from tests.simulation.user_histories.table import Request, Slot, passes_check
+
+
+@dataclass
+class Export:
+    options: dict
+    has_one_file_per_step: bool
+    """The name template does not tell candidates apart."""
+    objects_before: dict
+    objects: dict
+    """Of the target, by key."""
 
 
 @dataclass
@@ -17,10 +28,16 @@ class Step:
     is_partial: bool = False
     is_finished: bool = False
     """A run that no timeout or outage cut short."""
+    is_settled: bool = False
+    """A run that left no task running."""
+    is_audited: bool = False
+    """`status` and `costs` are read too, which takes too long for every step."""
+    advised_commands: list = field(default_factory=list)
     summary: object = None
     quote: object = None
-    export: object = None
-    advised_redo_slots: list = field(default_factory=list)
+    export: Export | None = None
+    advised_redo_slots: list | None = None
+    """The slots that an advised `redo` marked."""
 
 
 class Model:
@@ -41,6 +58,10 @@ class Model:
         """By SKU: the task that was selected at the row's last run, and the rule that selected it."""
         self.new_acceptances = []
         """The tasks accepted since the last run, oldest first."""
+        self.clip_rules = {}
+        """By clip task: the `select` rule under which it was last a result. Another rule has other generations."""
+        self.exported_slots = {}
+        """By task: the slot whose result it was when it was last exported."""
         self.previous_results = {}
 
     def record_run(self, step):
@@ -68,6 +89,18 @@ class Model:
                 if requests.get(self.owners.get(task)) != request:
                     self.owners[task] = slot
         self.previous_results = results
+        self.clip_rules |= {
+            result.task: self.get_settings(slot).select
+            for slot, result in results.items()
+            if slot.step == "clip"
+        }
+        if step.export:
+            hashes = hash_objects(step.export.objects)
+            self.exported_slots |= {
+                result.task: slot
+                for slot, result in results.items()
+                if result.task and result.task.sha256s[0] in hashes
+            }
         if step.summary:
             self._record_choices(results, requests)
 
@@ -105,6 +138,24 @@ class Model:
             if task not in self.redone_tasks and requests.get(slot) == get_request(task)
         }
 
+    def list_expected_choices(self, sku, results):
+        """Return the photo tasks that the row must pass on. Where the user has no preference, the product's stand."""
+        settings = self.rows[sku][1]
+        tasks = [
+            result.task for slot, result in results.items() if slot[:2] == (sku, "photo") and result.task
+        ]
+        usable = [task for task in tasks if not self.is_rejected(task, settings)]
+        selected = [task for task in list_selected_tasks(sku, results) if task in usable]
+        if settings.select == "all":
+            return selected
+        if settings.select == "manual":
+            return [task for task in self.verdicts if task in usable][-1:]
+        previous, previous_rule = self.choices.get(sku, (None, None))
+        kept = [previous] * (previous in usable and previous_rule == settings.select)
+        if kept and self.verdicts.get(previous) == "accept":
+            return kept
+        return [task for task in self.new_acceptances if task in usable][-1:] or kept or selected[:1]
+
     def is_rejected(self, task, settings):
         if verdict := self.verdicts.get(task):
             return verdict == "reject"
@@ -134,6 +185,19 @@ def read_results(simulation):
         assert slot not in results, f"{slot} is listed twice"
         results[slot] = Result(line, tasks.get(line["task_id"]))
     return results
+
+
+def list_selected_tasks(sku, results):
+    return [
+        result.task
+        for slot, result in results.items()
+        if slot[:2] == (sku, "photo") and result.line["selected"]
+    ]
+
+
+def hash_objects(objects):
+    """Return the key of each image, by its hash."""
+    return {hashlib.sha256(body).hexdigest(): key for key, body in objects.items() if key.endswith(".png")}
 
 
 def is_clip(task):

@@ -247,6 +247,12 @@ class LedgerReader:
                 self.index.append_record(attempt)
         if isinstance(event, events.RedoCountChanged):
             self.index.append_record(RedoCount(event.row_key, event.redo_count))
+            superseded_ids = self.state.superseded_attempt_ids
+            for attempt in self._active_by_row_key.get(event.row_key, {}).values():
+                if attempt.item.redo_count == event.redo_count:
+                    superseded_ids.discard(attempt.id)
+                else:
+                    superseded_ids.add(attempt.id)
         return transitions
 
     def _update_active_lookups(self, attempt: Attempt) -> None:

@@ -239,11 +239,6 @@ def _update_metadata(state: LedgerState, event: events.Event) -> None:
         case events.RedoCountChanged():
             state.revision += 1
             state.redo_revision += 1
-            for attempt in state.active_attempts.values():
-                if attempt.item.row_key == event.row_key and attempt.item.redo_count != event.redo_count:
-                    state.superseded_attempt_ids.add(attempt.id)
-                elif attempt.item.row_key == event.row_key:
-                    state.superseded_attempt_ids.discard(attempt.id)
         case events.CurrentPlanChanged():
             state.revision += 1
             state.current_plan_id = event.plan_id

@@ -309,3 +309,15 @@ def test_skipped_row_has_not_left():
         assert simulation.run([rows[0] | {"name": ""}, rows[1]], manifest=options).counts == {"stored": 1}
         assert set(simulation.read_results()) == {"p0", "p1"}
     assert len(simulation.books.tasks) == 3
+
+
+def test_accepted_choice_stays_when_the_earlier_choice_is_accepted_too():
+    simulation, rows = Simulation(), make_twins("A")
+    pipeline = build_pipeline(select="first", candidates=2)
+    simulation.run(rows, pipeline=pipeline)
+
+    for candidate in (2, 1):
+        submit_review(simulation, accept=[f"A/photo#{candidate}"])
+        simulation.run(rows, pipeline=pipeline)
+
+        assert simulation.read_results()["A/photo#2"]["selected"]

@@ -49,7 +49,7 @@ def select_result(candidates: Sequence[GenerationState], ledger: LedgerState) ->
     if is_recorded and _get_acceptance_number(recorded):
         return Choice(recorded)
     if _get_selecting_acceptance_number(accepted) > ledger.unselecting_verdict_count:
-        return Choice(accepted)
+        return Choice(accepted, is_recorded=False)
     if is_recorded:
         return Choice(recorded) if step.select == "first" or _get_score(recorded) is not None else _UNSCORED
     return _apply_rule(candidates, ledger)

@@ -99,6 +99,8 @@ class _Exporter:
             target.location,
             unselected_count=plan.unselected_count,
             fileless_count=plan.fileless_count,
+            held_count=plan.held_count,
+            awaiting_selection_count=plan.awaiting_selection_count,
             empty_columns=plan.list_empty_columns(),
             is_dry_run=options.dry_run,
         )
@@ -130,7 +132,14 @@ class _Exporter:
         else:
             await self._call(self._record_copy_versions)
             await self._call(write_metadata, self._target, state, self._options.format)
-        for names in (report.waiting, report.stale, report.deleted, report.conflicts, report.missing):
+        for names in (
+            report.waiting,
+            report.stale,
+            report.last_copies,
+            report.deleted,
+            report.conflicts,
+            report.missing,
+        ):
             names.sort()
         return report
 
@@ -267,7 +276,9 @@ class _Exporter:
 
     def _retire_file(self, file: ExportedFile) -> None:
         # If the destination has lost its file, the copy is all that is left of a paid result.
-        if not self._options.delete or self.report.is_plan_missing or not self._has_intact_source(file):
+        if is_last_copy := not self._has_intact_source(file):
+            self.report.last_copies.append(file.name)
+        if not self._options.delete or self.report.is_plan_missing or is_last_copy:
             if file.metadata is not None:
                 self._state.put_file(replace(file, metadata=None))
             self.report.stale.append(file.name)

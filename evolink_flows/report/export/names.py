@@ -77,7 +77,7 @@ class NameTemplate:
             if text := format_text(strip_nested_credentials(values.get(field))):
                 return _UNSAFE_CHARACTERS.sub("_", text)
             raise InputError(
-                f"Row {result.id!r} has no value for {{{field}}} in the name template. It has "
+                f"Result {result.id!r} has no value for {{{field}}} in the name template. It has "
                 f"{sanitize_line(', '.join(name for name in values if '.' in name), 300) or 'no kept columns'}. "
                 "Fill in the cell, or change the template."
             )
@@ -86,7 +86,7 @@ class NameTemplate:
         name: str = render_template(default if self._text is None else self._text, format_field)
         if problem := _find_name_problem(name):
             raise InputError(
-                f"Row {result.id!r} would be exported as {sanitize_line(name, 120)!r}, which {problem}. "
+                f"Result {result.id!r} would be exported as {sanitize_line(name, 120)!r}, which {problem}. "
                 "Change the cell or the name template."
             )
         return name
@@ -103,7 +103,7 @@ def validate_extension(name: str, extension: str, generation_id: str) -> None:
         "apng",
     ):
         raise InputError(
-            f"Row {generation_id!r} has a .{extension} file, which would be exported as "
+            f"Result {generation_id!r} has a .{extension} file, which would be exported as "
             f"{sanitize_line(name, 120)!r}. Export converts nothing: end the name template with .{{ext}}."
         )
 

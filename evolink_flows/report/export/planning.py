@@ -67,7 +67,7 @@ class ExportPlan:
     """The files that the target should have. No two of their names collide on any file system."""
 
     def __init__(self, source: Store, target: Store, options: ExportOptions) -> None:
-        self.unselected_count = self.fileless_count = 0
+        self.unselected_count = self.fileless_count = self.held_count = self.awaiting_selection_count = 0
         self._filled_columns: set[str] = set()
         self._options = options
         self._is_local = not target.shared
@@ -85,14 +85,10 @@ class ExportPlan:
     def add_row(self, results: Sequence[Result], ready_ids: set[str]) -> None:
         options, template = self._options, self._options.template
         row_attempt_id = next((result.attempt_id for result in results if result.attempt_id), None)
-        for result in results:
-            if result.status != "stored" or options.step not in (None, result.step):
-                continue
+        step_results = [result for result in results if options.step in (None, result.step)]
+        self._count_omitted_results([result for result in step_results if result.id not in ready_ids])
+        for result in step_results:
             if result.id not in ready_ids:
-                is_unselected = not (result.selected or template.distinguishes_candidates)
-                self.unselected_count += is_unselected and (
-                    result.verdict == "accept" or not options.accepted
-                )
                 continue
             self.fileless_count += not result.files
             for index, file in enumerate(result.files):
@@ -160,6 +156,20 @@ class ExportPlan:
         for (record,) in self._database.iter_rows("SELECT record FROM files"):
             yield msgspec.json.decode(record, type=ExportedFile)
 
+    def _count_omitted_results(self, results: Sequence[Result]) -> None:
+        """`results` are those of one row that are not ready."""
+        options, is_awaiting_selection = self._options, False
+        for result in results:
+            if options.accepted and result.verdict != "accept":
+                continue
+            is_included = result.selected or options.template.distinguishes_candidates
+            if result.status == "pending_checks" or (result.status == "stored" and is_included):
+                self.held_count += 1
+            elif result.status == "stored":
+                self.unselected_count += 1
+                is_awaiting_selection |= result.select == "manual" and not result.is_row_selected
+        self.awaiting_selection_count += is_awaiting_selection
+
     def _add_file(self, file: ExportedFile, slot_key: str) -> None:
         values = (file.name, file.attempt_id, file.source_path, slot_key, msgspec.json.encode(file))
         self._database.execute("INSERT INTO files VALUES (?, ?, ?, ?, ?)", *values)
@@ -170,7 +180,7 @@ class ExportPlan:
             location = f"{Path(location).parent.resolve().as_posix()}/"
         if not location.startswith(self._target_root) or self._is_internal(location):
             raise InputError(
-                f"Row {generation_id!r} would be exported as {shown_name!r}, which is behind a symbolic link out of "
+                f"Result {generation_id!r} would be exported as {shown_name!r}, which is behind a symbolic link out of "
                 "the target, or among the destination's own files. Change the cell or the name template."
             )
         for path in (*list_directories(name), name):
@@ -180,12 +190,12 @@ class ExportPlan:
                 self._database.execute("INSERT INTO paths VALUES (?, ?, ?)", key, generation_id, is_directory)
             elif rows[0][0] == generation_id and not is_directory:
                 raise InputError(
-                    f"Row {generation_id!r} has several files, which would all be named {shown_name!r}. "
+                    f"Result {generation_id!r} has several files, which would all be named {shown_name!r}. "
                     "Add {index} to the name template."
                 )
             elif not (is_directory and rows[0][1]):
                 raise InputError(
-                    f"Rows {rows[0][0]!r} and {generation_id!r} both need the name {sanitize_line(path, 200)!r} "
+                    f"Results {rows[0][0]!r} and {generation_id!r} both need the name {sanitize_line(path, 200)!r} "
                     "(letter case is ignored, and directories count). Add {row_id}, {step}, {candidate} or "
                     "{matrix.INPUT} to the name template, or export one `step`."
                 )

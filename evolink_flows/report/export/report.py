@@ -19,10 +19,16 @@ class ExportReport:
     """Candidates that were left out because their step selected another one, or none yet."""
     fileless_count: int = 0
     """Stored results that have no file, such as lyrics and voice ids."""
+    held_count: int = 0
+    """Results that wait for a check of their own or of a parent, or for a live run's selection."""
+    awaiting_selection_count: int = 0
+    """Rows with a step that exports nothing until a reviewer accepts a candidate."""
     waiting: list[str] = field(default_factory=list)
     """Exported earlier, and kept with their metadata until their replacements are ready."""
     stale: list[str] = field(default_factory=list)
     """Rejected, renamed, or of a row that has left the table. They have left the metadata."""
+    last_copies: list[str] = field(default_factory=list)
+    """The `stale` files that `delete` keeps, because the destination has lost their originals."""
     deleted: list[str] = field(default_factory=list)
     conflicts: list[str] = field(default_factory=list)
     """Not exported, because a file that this export may not replace has the name."""
@@ -54,6 +60,16 @@ class ExportReport:
                 "The destination's current plan cannot be read, so nothing is copied or deleted. "
                 "Run the manifest again, which buys no stored result, and then export."
             )
+        if self.held_count:
+            lines.append(
+                f"Left out {format_count(self.held_count, 'result')} waiting for a check or for a live run's "
+                "selection. Export again after a run has finished them."
+            )
+        if self.awaiting_selection_count:
+            lines.append(
+                f"Awaiting selection: {format_count(self.awaiting_selection_count, 'row')}. "
+                "Accept one result for each row, then export again."
+            )
         if self.unselected_count:
             lines.append(
                 f"Left out {format_count(self.unselected_count, 'unselected candidate')}. "
@@ -64,11 +80,16 @@ class ExportReport:
                 f"Left out {format_count(self.fileless_count, 'result')} without a file. "
                 "See the outputs column of results.csv."
             )
+        deletable_names = sorted(set(self.stale).difference(self.last_copies))
         for names, description in (
             (self.to_copy, "Would copy"),
             (self.deleted, "Would delete" if self.is_dry_run else "Deleted"),
             (self.waiting, "Kept until the replacement is ready"),
-            (self.stale, "No longer current, and removed from the metadata only (see `delete`)"),
+            (deletable_names, "No longer current, and removed from the metadata only (see `delete`)"),
+            (
+                self.last_copies,
+                "No longer current, but never deleted, because the destination has lost the original",
+            ),
             (self.conflicts, "Not exported, because a file that this export may not replace has the name"),
             (
                 self.missing,

@@ -153,7 +153,35 @@ def test_last_copy_of_lost_file_is_kept(destination, target):
     report = export(destination, target, name="new/" + BY_SKU, delete=True)
     assert (report.missing, report.waiting, report.deleted) == (["new/007.png"], ["007.png"], NAMES[1:])
     record_verdict(destination, "r0", "reject")
-    assert export(destination, target, name="new/" + BY_SKU, delete=True).stale == ["007.png"]
+    report = export(destination, target, name="new/" + BY_SKU, delete=True)
+    assert report.stale == report.last_copies == ["007.png"]
+    assert "has lost the original: 007.png" in str(report)
+    assert "`delete`" not in str(report)
+
+
+def raise_error(file, generation):
+    raise RuntimeError("The scoring service is down.")
+
+
+def test_report_counts_results_held_by_a_check(service, tmp_path, target):
+    photo = PIPELINE["steps"]["photo"] | {"checks": [f"{__name__}:raise_error"]}
+    pipeline = {"id": "{sku}", "steps": {"photo": photo}}
+    run_rows(destination := tmp_path / "job", [{"sku": "007", "name": "mug"}], pipeline=pipeline)
+    report = export(destination, target, name=BY_SKU)
+    assert (report.copied_count, report.held_count) == (0, 2)
+    assert "2 results waiting for a check" in str(report)
+    record_verdict(destination, "007/photo#1", "accept")
+    report = export(destination, target)
+    assert (report.copied_count, report.held_count) == (1, 1)
+
+
+def test_report_counts_rows_awaiting_selection(service, tmp_path, target):
+    pipeline = {"id": "{sku}", "steps": {"photo": PIPELINE["steps"]["photo"] | {"select": "manual"}}}
+    run_rows(destination := tmp_path / "job", [{"sku": "007", "name": "mug"}], pipeline=pipeline)
+    assert "Awaiting selection: 1 row" in str(export(destination, target, name=BY_SKU))
+    record_verdict(destination, "007/photo#2", "accept")
+    report = export(destination, target, name=BY_SKU)
+    assert (report.copied_count, report.awaiting_selection_count, report.held_count) == (1, 0, 0)
 
 
 def test_template_decides_on_unselected_candidates(service, tmp_path, target):

@@ -16,7 +16,7 @@ def build_plan():
 def test_file_and_directory_names_collide(names):
     plan = build_plan()
     plan._reserve_name(names[0], "first")
-    with pytest.raises(InputError, match="Rows 'first' and 'second' both need"):
+    with pytest.raises(InputError, match="Results 'first' and 'second' both need"):
         plan._reserve_name(names[1], "second")
 
 

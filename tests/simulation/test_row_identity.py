@@ -321,3 +321,19 @@ def test_accepted_choice_stays_when_the_earlier_choice_is_accepted_too():
         simulation.run(rows, pipeline=pipeline)
 
         assert simulation.read_results()["A/photo#2"]["selected"]
+
+
+@pytest.mark.parametrize("candidates", [1, 2])
+def test_corrected_failed_csv_without_ids_gives_a_moved_row_its_earlier_results(candidates, tmp_path):
+    simulation = Simulation()
+    simulation.run(make_twins("A"), manifest=TEMPLATE, candidates=candidates)
+    task_ids = [line["task_id"] for line in simulation.read_results().values()]
+    simulation.run(make_twins("B", "A", name="mug [moderate]"), manifest=TEMPLATE, candidates=candidates)
+    (path := tmp_path / "failed.csv").write_bytes(
+        simulation.objects["failed.csv"].replace(b" [moderate]", b"")
+    )
+
+    simulation.run(str(path))
+
+    results = simulation.read_results().values()
+    assert [line["task_id"] for line in results if line["meta"]["sku"] == "A"] == task_ids

@@ -127,6 +127,13 @@ class RowKeyTable:
         attempts = self._ledger.get_history(generation.row_key or "").list_current_attempts()
         return any(attempt.selection or attempt.verdict == "accept" for attempt in attempts)
 
+    def _restore_row_id(self, generation: ListedGeneration) -> ListedGeneration:
+        """`failed.csv` lists each generation as a row, and makes a default id look explicit."""
+        if self._replacements is None or generation.has_default_id:
+            return generation
+        found = self._replacements.find_current_row(generation.row_id)
+        return generation._replace(row_id=found[0], has_default_id=found[1]) if found else generation
+
     def _is_reserved(self, row_key: str) -> bool:
         return self._replacements is not None and self._replacements.is_key_reserved(row_key)
 
@@ -149,6 +156,7 @@ class RowKeyTable:
         return keys
 
     def _match_group(self, group: Sequence[ListedGeneration], known_keys: list[str]) -> list[KeyMatch]:
+        group = list(map(self._restore_row_id, group))
         claimants: dict[str, Claimant] = {}
         for generation in group:
             if generation.row_id not in claimants:

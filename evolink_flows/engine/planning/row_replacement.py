@@ -85,6 +85,13 @@ class RowReplacements:
         row.rename(row_id)
         row.has_default_id = bool(has_default_id)
 
+    def find_current_row(self, generation_id: str) -> tuple[str, bool] | None:
+        """Return the id of the row that `failed.csv` lists as `generation_id`, and whether that is a default id."""
+        statement = """SELECT row_id, has_default_id FROM generations JOIN current ON current.id = row_id
+            WHERE generations.id = ? LIMIT 1"""
+        found = self._database.execute(statement, generation_id)
+        return (found[0][0], bool(found[0][1])) if found else None
+
     def is_key_reserved(self, row_key: str) -> bool:
         """Return True if a row outside the run has `row_key`, and no listed row is that row under a new id."""
         # `failed.csv` lists a candidate or a matrix combination as a row of its own.

@@ -13,6 +13,7 @@ from evolink_flows.core.plan import Plan, PlannedRow
 from evolink_flows.core.result import Result
 from evolink_flows.core.spool import Spool
 from evolink_flows.ledger.attempts import Attempt
+from evolink_flows.ledger.reader import LedgerReader
 from evolink_flows.media import get_extension
 from evolink_flows.report.export.names import NameTemplate
 from evolink_flows.report.export.state import ExportedFile, ExportState
@@ -45,13 +46,16 @@ class Classification(NamedTuple):
     status: FileStatus
     slot: Slot | None = None
     is_inferred: bool = False
-    """The row has no id and an edited input, so it may be a new row."""
+    """The row has an edited input and no id, or another one, so it may be a new row."""
 
 
 class FileClassifier:
     """Call `add_row` for every row of the plan before any other method. Methods block."""
 
-    def __init__(self, plan: Plan | None, template: NameTemplate, state: ExportState) -> None:
+    def __init__(
+        self, plan: Plan | None, template: NameTemplate, state: ExportState, ledger: LedgerReader
+    ) -> None:
+        self._ledger = ledger
         self.steps: dict[str, StepSpec] = {}
         for spec in reversed(plan.specs if plan else ()):
             self.steps |= spec.steps
@@ -70,7 +74,7 @@ class FileClassifier:
         ready_keys = {key for key, result in zip(keys, results, strict=True) if result.id in ready_ids}
         for key, result in zip(keys, results, strict=True):
             is_ready = key in ready_keys
-            meta = _encode(result.meta) if row.has_default_id and not is_ready else None
+            meta = _encode(result.meta) if not is_ready else None
             self._generations.extend(
                 (key, row.id, result.step, is_ready, result.id, attempt_id, row.has_default_id, meta)
                 for attempt_id in (result.attempt_id, *(each.attempt_id for each in result.earlier_attempts))
@@ -155,8 +159,37 @@ class FileClassifier:
     def _iter_edited_row_ids(self, row_id: str, attempt: Attempt) -> Iterator[str]:
         if not self._has_other_files(row_id, row_id):
             yield row_id
-        statement = "SELECT row_id FROM unexported WHERE meta = ? LIMIT 1"
-        yield from (row[0] for row in self._database.execute(statement, _encode(attempt.item.row.meta)))
+        meta = attempt.item.row.meta
+        statement = "SELECT row_id FROM unexported WHERE meta = ? AND has_default_id LIMIT 1"
+        yield from (row[0] for row in self._database.execute(statement, _encode(meta)))
+        for cell in meta.items():
+            statement = "SELECT new_id FROM distinctive WHERE cell = ?"
+            yield from (row[0] for row in self._distinctive_cells.execute(statement, _encode(cell)))
+
+    @functools.cached_property
+    def _distinctive_cells(self) -> TemporaryDatabase:
+        """The cells, such as a SKU, that exactly one exported row and one unexported row have."""
+        database = TemporaryDatabase("CREATE TABLE new (cell, row_id); CREATE TABLE old (cell, row_id)")
+        unexported = self._database.iter_rows("SELECT row_id, meta FROM unexported")
+        database.execute_many(
+            "INSERT INTO new VALUES (?, ?)",
+            (
+                (_encode(cell), row_id)
+                for row_id, meta in unexported
+                for cell in msgspec.json.decode(meta).items()
+            ),
+        )
+        for file in self._state.iter_files() if database.execute("SELECT 1 FROM new LIMIT 1") else ():
+            if attempt := self._ledger.find_attempt(file.attempt_id):
+                cells = [(_encode(cell), file.row_id) for cell in attempt.item.row.meta.items()]
+                database.execute_many("INSERT INTO old VALUES (?, ?)", cells)
+        database.execute(
+            """CREATE TABLE distinctive AS SELECT cell, min(row_id) AS new_id FROM new
+            WHERE cell IN (SELECT cell FROM old GROUP BY cell HAVING count(DISTINCT row_id) = 1)
+            GROUP BY cell HAVING count(DISTINCT row_id) = 1"""
+        )
+        database.execute("CREATE INDEX distinctive_cell ON distinctive (cell)")
+        return database
 
     @functools.cached_property
     def _file_shapes(self) -> Iterable[tuple[str, int]]:
@@ -170,7 +203,8 @@ class FileClassifier:
         exported = ((file.attempt_id, file.row_id) for file in self._state.iter_files())
         database.execute_many("INSERT INTO exported VALUES (?, ?)", exported)
         database.execute(
-            """CREATE TABLE unexported AS SELECT DISTINCT row_id, meta FROM generations WHERE meta IS NOT NULL
+            """CREATE TABLE unexported AS SELECT DISTINCT row_id, meta, has_default_id FROM generations
+            WHERE meta IS NOT NULL
             AND row_id NOT IN (SELECT row_id FROM generations WHERE attempt_id IN (SELECT attempt_id FROM exported))"""
         )
         for table, columns in {

@@ -51,7 +51,7 @@ async def export_results(ledger: LedgerReader, target: Store, options: ExportOpt
         has_live_run = await is_lease_held(ledger, time.time)
         plan = await ledger.load_current_plan()
     state = await ledger.retry.call(lambda: asyncio.to_thread(ExportState, target, options.metadata))
-    classifier = FileClassifier(plan, options.template, state)
+    classifier = FileClassifier(plan, options.template, state, ledger)
     if plan and options.step is not None and options.step not in classifier.steps:
         raise InputError(f"`step` must be one of {', '.join(classifier.steps)}, got {options.step!r}.")
 

@@ -240,3 +240,31 @@ def test_edited_copy_is_kept_when_the_source_is_rewritten(destination, target):
         get_stored_path(destination, generation_id).touch()
     report = export(destination, target, name=BY_SKU)
     assert (report.conflicts, report.unchanged_count, read_files(target)) == (["007.png"], 2, expected)
+
+
+@pytest.mark.parametrize("has_ids", [False, True])
+def test_file_of_a_row_that_was_edited_and_moved_waits_for_its_replacement(
+    service, tmp_path, target, has_ids
+):
+    def build_rows(prefix, *products):
+        return [
+            {
+                "model": "z-image-turbo",
+                "prompt": name,
+                "meta.sku": sku,
+                "meta.name": name,
+                "meta.shop": "main",
+            }
+            | ({"id": prefix + sku} if has_ids else {})
+            for sku, name in products
+        ]
+
+    run_rows(destination := tmp_path / "job", build_rows("old", ("A", "mug"), ("B", "lamp"), ("C", "vase")))
+    export(destination, target)
+    contents = {name[-5]: content for name, content in read_files(target).items() if name.endswith(".png")}
+    run_rows(destination, build_rows("new", ("B", "lamp"), ("A", "cup [moderate]")))
+
+    export(destination, target, delete=True, force=True)
+
+    remaining = read_files(target).values()
+    assert [content in remaining for _, content in sorted(contents.items())] == [True, True, False]

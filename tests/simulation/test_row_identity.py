@@ -235,6 +235,30 @@ def test_new_row_of_a_trial_table_leaves_an_equal_row_its_result(columns):
     assert get_task_ids(simulation) == before | {"C": simulation.books.tasks[2].id}
 
 
+def test_only_does_not_take_the_result_of_an_equal_omitted_row():
+    simulation, rows = Simulation(), [{"name": name} for name in ("mug", "pot", "mug")]
+    simulation.run(rows[:2], manifest=TEMPLATE)
+    submit_review(simulation, reject=["1"])
+
+    summary = simulation.run(rows, manifest=TEMPLATE, only=["3"])
+
+    statuses = {row_id: line["status"] for row_id, line in simulation.read_results().items()}
+    assert (summary.ok, statuses) == (True, {"1": "rejected", "2": "stored", "3": "stored"})
+
+
+@pytest.mark.parametrize("row_ids", ["31", "13", "241"])
+def test_rows_without_ids_keep_their_positions_and_results_across_partial_runs(row_ids):
+    simulation, rows = Simulation(), [{"name": "mug"}] * 4
+    for row_id in row_ids:
+        simulation.run(rows, manifest=TEMPLATE, only=[row_id])
+    task_ids = {row_id: line["task_id"] for row_id, line in simulation.read_results().items()}
+    assert task_ids == {row_id: task.id for row_id, task in zip(row_ids, simulation.books.tasks, strict=True)}
+
+    simulation.run(rows, manifest=TEMPLATE)
+
+    assert len(simulation.books.tasks) == 4
+
+
 def test_renamed_row_of_a_partial_run_is_not_bought_again():
     simulation = Simulation()
     simulation.run(make_twins("A", id="old"), manifest=TEMPLATE)

@@ -5,7 +5,7 @@ import functools
 import itertools
 import statistics
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -62,10 +62,10 @@ class Planner:
         models = await self._resolve_models(job_input)
         await ledger.load_index()
         plan = self._create_header(job_input, max_cost)
-        iter_rows = functools.partial(_iter_canonical_rows, job_input, models)
+        iter_rows = functools.partial(_iter_canonical_rows, job_input, models, job_input.only)
         replacements = None
         if previous and job_input.is_partial:
-            replacements = await asyncio.to_thread(self._find_replacements, job_input, iter_rows(), previous)
+            replacements = await asyncio.to_thread(self._find_replacements, job_input, models, previous)
         keys = await asyncio.to_thread(
             RowKeyTable, ledger, previous, self._iter_root_generations(spec, iter_rows()), replacements
         )
@@ -177,16 +177,10 @@ class Planner:
             redo_revision=self.ledger.state.redo_revision,
         )
 
-    def _find_replacements(
-        self, job_input: JobInput, rows: Iterable[ExpandedRow], previous: Plan
-    ) -> RowReplacements:
+    def _find_replacements(self, job_input: JobInput, models: ModelTable, previous: Plan) -> RowReplacements:
         current_rows = (row for _, row in self.ledger.plans.iter_rows(previous))
-        replacements = RowReplacements(self.provider.capabilities.vendor, current_rows, rows)
-        if job_input.only:
-            row_ids = (row.id for row in job_input.iter_rows())
-            replacements.add_omitted_ids(
-                row_id for row_id in row_ids if not matches_any_pattern(row_id, job_input.only)
-            )
+        rows = _iter_canonical_rows(job_input, models, only=())
+        replacements = RowReplacements(self.provider.capabilities.vendor, current_rows, rows, job_input.only)
         row_count = job_input.row_count + len(job_input.skipped_ids)
         replacements.match_default_ids(has_same_row_count=row_count == previous.row_count)
         return replacements
@@ -252,10 +246,12 @@ class Planner:
         return max(total_seconds / self.options.max_in_flight, *means)
 
 
-def _iter_canonical_rows(job_input: JobInput, models: ModelTable) -> Iterator[ExpandedRow]:
-    """Yield the rows to run. An unknown model keeps its name as typed, which is no error in a stored row."""
+def _iter_canonical_rows(
+    job_input: JobInput, models: ModelTable, only: Sequence[str]
+) -> Iterator[ExpandedRow]:
+    """Yield the rows that match `only`. An unknown model keeps its name as typed, which is no error in a stored row."""
     for row in job_input.iter_rows():
-        if job_input.only and not matches_any_pattern(row.id, job_input.only):
+        if only and not matches_any_pattern(row.id, only):
             continue
         for generation in row.generations:
             if isinstance(model := models[generation.model], Model):

@@ -1,7 +1,6 @@
 """Decide which rows of the current plan a partial run replaces. The others keep their ids and their row keys."""
 
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
@@ -9,6 +8,7 @@ from evolink_flows.core.database import TemporaryDatabase
 from evolink_flows.core.plan import PlannedRow
 from evolink_flows.core.row import Row, compute_row_hash
 from evolink_flows.core.text import strip_url_signatures
+from evolink_flows.engine.planning.current_plan import matches_any_pattern
 from evolink_flows.engine.planning.row_matching import Cells
 from evolink_flows.pipeline import ExpandedRow
 
@@ -18,6 +18,7 @@ _SCHEMA = """
     CREATE TABLE current (id UNIQUE, has_default_id, row_hash, cells, shared_cells, key_cell, listed_id);
     CREATE TABLE listed (id UNIQUE, has_default_id, row_hash, cells, shared_cells, key_cell);
     CREATE TABLE omitted (id PRIMARY KEY);
+    CREATE TABLE allocated (id PRIMARY KEY);
     CREATE TABLE generations (row_key, id, row_id);
     CREATE INDEX current_listed_id ON current (listed_id);
     CREATE INDEX generations_row_key ON generations (row_key);
@@ -32,28 +33,30 @@ class RowReplacements:
     A row that is wrongly replaced loses its exported files. In doubt, a listed row therefore counts as new.
     """
 
-    def __init__(self, vendor: str, current: Iterable[PlannedRow], listed: Iterable[ExpandedRow]) -> None:
-        """Blocks."""
+    def __init__(
+        self, vendor: str, current: Iterable[PlannedRow], listed: Iterable[ExpandedRow], only: Sequence[str]
+    ) -> None:
+        """`listed` has all rows of the table, also those that `only` omits. Blocks."""
         self._vendor = vendor
         self._database = database = TemporaryDatabase(_SCHEMA)
         self._columns: dict[str, dict[str, None]] = {"current": {}, "listed": {}}
-        last_number = 0
+        self._last_number = 0
         for row in current:
             self._add_row("current", row.id, row.has_default_id, row.generations[0].row)
             values = [(generation.row_key, generation.row.id, row.id) for generation in row.generations]
             database.execute_many("INSERT INTO generations VALUES (?, ?, ?)", values)
-            last_number = max(last_number, int(row.id) if row.id.isdecimal() else 0)
-        self._unused_numbers = itertools.count(last_number + 1)
+            self._last_number = max(self._last_number, int(row.id) if row.id.isdecimal() else 0)
         for row_id, generations, row_keys in listed:
             # The rows of a saved plan have their final ids.
-            self._add_row("listed", row_id, generations[0].has_default_id and not row_keys, generations[0])
+            has_default_id = generations[0].has_default_id and not row_keys
+            if is_omitted := bool(only) and not matches_any_pattern(row_id, only):
+                database.execute("INSERT OR IGNORE INTO omitted VALUES (?)", row_id)
+            # An omitted row without an id is matched too, so that no equal row of the run replaces it.
+            if has_default_id or not is_omitted:
+                self._add_row("listed", row_id, has_default_id, generations[0])
         database.execute(
             "UPDATE current SET listed_id = id WHERE id IN (SELECT id FROM listed WHERE NOT has_default_id)"
         )
-
-    def add_omitted_ids(self, row_ids: Iterable[str]) -> None:
-        """Note the rows that the table has and the run leaves out, so that none counts as renamed."""
-        self._database.execute_many("INSERT OR IGNORE INTO omitted VALUES (?)", zip(row_ids))
 
     def match_default_ids(self, *, has_same_row_count: bool) -> None:
         """Find the current row that each listed row without an id stands for. Blocks."""
@@ -67,21 +70,22 @@ class RowReplacements:
             f"shared_cells = ?2 AND shared_cells != '[]' AND {is_unique}",
             "key_cell = ?3",
         ):
-            for row_id, *values, _ in self._iter_unmatched_rows():
-                statement = f"""UPDATE current SET listed_id = ?4 WHERE rowid = coalesce(
-                    (SELECT rowid FROM current WHERE id = ?4 AND listed_id IS NULL AND {condition}),
-                    (SELECT rowid FROM current WHERE listed_id IS NULL AND {condition} LIMIT 1))"""
-                database.execute(statement, *values, row_id)
+            for id_condition in ("id = ?4", "TRUE"):
+                statement = f"""UPDATE current SET listed_id = ?4 WHERE rowid = (
+                    SELECT rowid FROM current WHERE {id_condition} AND listed_id IS NULL AND {condition} LIMIT 1)"""
+                for row_id, *values, _ in self._iter_unmatched_rows():
+                    database.execute(statement, *values, row_id)
         for row_id, *_, cells in self._iter_unmatched_rows() if has_same_row_count else ():
             statement = "SELECT cells FROM current WHERE id = ? AND has_default_id AND listed_id IS NULL"
             for (old_cells,) in database.execute(statement, row_id):
                 if _count_changed_cells(_decode_cells(old_cells), _decode_cells(cells)) <= 1:
                     database.execute("UPDATE current SET listed_id = id WHERE id = ?", row_id)
+        database.execute("UPDATE current SET listed_id = NULL WHERE listed_id IN omitted")
 
     def resolve_id(self, row: PlannedRow) -> None:
-        """Give `row` the id of the current row that it stands for, or else an unused number."""
+        """Give `row` the id of the current row that it stands for, or else an unused number, preferably its own."""
         found = self._database.execute("SELECT id, has_default_id FROM current WHERE listed_id = ?", row.id)
-        row_id, has_default_id = found[0] if found else (str(next(self._unused_numbers)), True)
+        row_id, has_default_id = found[0] if found else (self._allocate_id(row.id), True)
         row.rename(row_id)
         row.has_default_id = bool(has_default_id)
 
@@ -105,6 +109,13 @@ class RowReplacements:
                 AND listed.id NOT IN (SELECT id FROM generations)
             ) LIMIT 1"""
         return bool(self._database.execute(statement, row_key))
+
+    def _allocate_id(self, default_id: str) -> str:
+        statement = "SELECT 1 WHERE ?1 IN (SELECT id FROM current) OR ?1 IN allocated"
+        row_id = str(self._last_number + 1) if self._database.execute(statement, default_id) else default_id
+        self._last_number = max(self._last_number, int(row_id) if row_id.isdecimal() else 0)
+        self._database.execute("INSERT INTO allocated VALUES (?)", row_id)
+        return row_id
 
     def _add_row(self, table: str, row_id: str, has_default_id: bool, first: Row) -> None:
         cells = {name: strip_url_signatures(_encode(value).decode()) for name, value in first.meta.items()}

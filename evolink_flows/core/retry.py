@@ -16,7 +16,7 @@ OUTAGE_TIMEOUT_SECONDS = 300.0
 STORAGE_TIMEOUT_SECONDS = 30.0
 _SETUP_ERROR_TIMEOUT_SECONDS = 2.0
 """For errors that usually mean a wrong address, until the provider has responded once."""
-_RATE_LIMIT_TIMEOUT_SECONDS = HOUR
+RATE_LIMIT_TIMEOUT_SECONDS = HOUR
 _LOG_THRESHOLD_SECONDS = 2.0
 
 type RetryableError = ServiceError | StorageError
@@ -78,7 +78,7 @@ class RetryPolicy:
             # `timeout` does not apply, because the reports are written after it has expired.
             return STORAGE_TIMEOUT_SECONDS if error.is_transient else 0
         if error.retry_after:
-            timeout = _RATE_LIMIT_TIMEOUT_SECONDS
+            timeout = RATE_LIMIT_TIMEOUT_SECONDS
         elif error.is_transient or self.is_connected:
             timeout = OUTAGE_TIMEOUT_SECONDS
         else:

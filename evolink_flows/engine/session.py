@@ -9,10 +9,12 @@ from typing import Any
 from evolink_flows.core.errors import AuthenticationError, BusyError, LedgerError, ServiceError
 from evolink_flows.core.plan import ApprovedPlan, Plan
 from evolink_flows.engine.destination import Destination
+from evolink_flows.engine.execution.admission import Admission
+from evolink_flows.engine.execution.circuit_breaker import CircuitBreaker
 from evolink_flows.engine.execution.controller import Controller, list_recoverable_attempts
 from evolink_flows.engine.execution.coverage import compute_coverage
 from evolink_flows.engine.execution.progress import ProgressCounter
-from evolink_flows.engine.execution.wiring import RunInputs
+from evolink_flows.engine.execution.run import Run
 from evolink_flows.engine.operations import charges, duplicates
 from evolink_flows.engine.operations.recheck import iter_recheck_events
 from evolink_flows.engine.options import Options
@@ -50,7 +52,7 @@ class JobSession:
         )
         destination.ledger.listeners.append(self._progress.record_transition)
         self._remaining_seconds = options.timeout or math.inf
-        self._failing_since: dict[tuple[str, str], float] = {}
+        self._failing_since: dict[str, Mapping[str, float]] = {}
         self._disabled_models: dict[str, str] = {}
         self._is_recovery_incomplete = False
         self._phase_started_at = self._get_time()
@@ -166,39 +168,53 @@ class JobSession:
         max_in_flight: int | None = None,
     ) -> AsyncIterator[Controller]:
         """With a plan that is not approved, the controller only runs its checks on stored files."""
-        destination, ledger, coverage = self._destination, self._destination.ledger, None
-        plan = work.plan if isinstance(work, ApprovedPlan) else work
-        if isinstance(work, ApprovedPlan) and work.plan.pending_count:
-            self._validate_approval(work)
-            evaluator = RowEvaluator(work.plan, ledger, self._clock)
-            coverage = await asyncio.to_thread(compute_coverage, work, ledger, evaluator)
+        ledger, capabilities = self._destination.ledger, self._provider.capabilities
+        approved = work if isinstance(work, ApprovedPlan) and work.plan.pending_count else None
+        plan, coverage = approved.plan if approved else work if isinstance(work, Plan) else None, None
+        if approved:
+            self._validate_approval(approved)
+            evaluator = RowEvaluator(approved.plan, ledger, self._clock)
+            coverage = await asyncio.to_thread(compute_coverage, approved, ledger, evaluator)
         await asyncio.to_thread(self._progress.load_counts, plan, coverage)
+        verified_models = {
+            model for model, history in ledger.state.models.items() if history.has_passed_checks
+        }
+        admission = Admission(
+            coverage.budget if coverage else None,
+            CircuitBreaker(verified_models, self._disabled_models),
+            max_in_flight or self._options.max_in_flight,
+            capabilities.max_rows_per_request,
+            self._provider.can_batch_rows,
+        )
+        run = Run(
+            ledger=ledger,
+            provider=self._provider,
+            account=self.account or await self.authenticate(),
+            options=self._options,
+            environment=self._destination.environment,
+            approved=approved,
+            coverage=coverage,
+            admission=admission,
+            functions=self.functions,
+            progress=self._progress,
+            failing_since=self._failing_since,
+        )
         controller = Controller(
-            RunInputs(
-                ledger=ledger,
-                provider=self._provider,
-                account=self.account or await self.authenticate(),
-                options=self._options,
-                environment=destination.environment,
-                plan=None if isinstance(work, ApprovedPlan) and coverage is None else plan,
-                coverage=coverage,
-                functions=self.functions,
-                max_in_flight=max_in_flight or self._options.max_in_flight,
-                timeout_seconds=self._remaining_seconds if timeout_seconds is None else timeout_seconds,
-                failing_since=self._failing_since,
-                disabled_models=self._disabled_models,
-                progress=self._progress,
-            )
+            run, plan, self._remaining_seconds if timeout_seconds is None else timeout_seconds
         )
         self.has_started, self._is_recovery_incomplete, started_at = True, False, self._get_time()
         try:
             async with controller.run_background_tasks():
                 yield controller
         finally:
-            report = controller.build_report()
             self._record_elapsed_time(started_at)
-            self.warnings += [warning for warning in report.warnings if warning not in self.warnings]
-            self.stop, self._disabled_models = report.stop, report.disabled_models
+            self.warnings += [
+                warning for warning in controller.list_warnings() if warning not in self.warnings
+            ]
+            self.stop, self._disabled_models = (
+                controller.get_stop_reason(),
+                admission.breaker.get_disabled_models(),
+            )
         if ledger.failure:
             raise ledger.failure
 

@@ -21,6 +21,8 @@ class LeaseLostError(BusyError):
 
 
 class JournalListener(Protocol):
+    on_failure: Callable[[], None]
+
     def apply_late_write(self, segment: Segment) -> None: ...
 
     def prepare_snapshot(self, segment_number: int) -> Callable[[], None] | None:
@@ -86,6 +88,7 @@ class Journal:
                 await self._write_segment()
             except Exception as error:
                 self.failure = error
+                self._listener.on_failure()
             self._flushed.notify()
 
     async def _write_segment(self) -> None:

@@ -31,6 +31,8 @@ class Ledger(LedgerReader):
         super().__init__(store, retry)
         self.listeners: list[TransitionListener] = []
         """Called with each attempt that changes, before and after the change."""
+        self.on_failure: Callable[[], None] = lambda: None
+        """Called when `failure` is set."""
         self._writer_id = uuid.uuid4().hex
         self._journal: Journal | None = None
         self._snapshot_task: asyncio.Task[None] | None = None

@@ -2,8 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -12,30 +11,23 @@ from evolink_flows.core.errors import StorageError
 from evolink_flows.core.pipeline import StepSpec
 from evolink_flows.core.result import CheckOutcome, StoredFile
 from evolink_flows.engine.execution.placeholders import check_duplicate
+from evolink_flows.engine.execution.run import Run
 from evolink_flows.ledger import events
 from evolink_flows.ledger.attempts import Attempt
-from evolink_flows.ledger.ledger import Ledger
 from evolink_flows.providers import get_vendor
 from evolink_flows.transfer.download import inspect_stored_files
 
 
 class Checker:
-    def __init__(
-        self,
-        ledger: Ledger,
-        functions: Mapping[str, Callable[..., Any]],
-        on_late_rejection: Callable[[], None],
-    ) -> None:
-        """`on_late_rejection` is called when a check rejects a generation that had already finished."""
-        self._ledger = ledger
-        self._functions = functions
-        self._on_late_rejection = on_late_rejection
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._ledger = run.ledger
+        self._functions = run.functions
         self._semaphore = asyncio.Semaphore(max(4, os.process_cpu_count() or 1))
 
     def check_duplicate(self, attempt: Attempt, file: StoredFile) -> CheckOutcome:
         outcome, has_rejected_copies = check_duplicate(self._ledger, attempt, file)
-        if has_rejected_copies:
-            self._on_late_rejection()
+        self._run.has_late_rejections |= has_rejected_copies
         return outcome
 
     async def run_checks(

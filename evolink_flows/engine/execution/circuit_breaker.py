@@ -5,6 +5,7 @@ Tasks are judged in the order of submission, because failures arrive sooner than
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -41,9 +42,13 @@ class _Circuit:
 
 
 class CircuitBreaker:
-    def __init__(self, verified_models: set[str]) -> None:
+    def __init__(self, verified_models: set[str], disabled_models: Mapping[str, str] = frozendict()) -> None:
         self._circuits: dict[str, _Circuit] = defaultdict(_Circuit)
         self._verified_models = verified_models
+        self.probe_ids: set[str] = set()
+        """The attempts that ended while their model's circuit was not closed."""
+        for model, reason in disabled_models.items():
+            self.disable_model(model, reason)
 
     def get_reason(self, model: str) -> str | None:
         return self._circuits[model].reason
@@ -110,6 +115,8 @@ class CircuitBreaker:
         circuit = self._circuits[attempt.model]
         if (position := circuit.unresolved.pop(attempt.id, None)) is None:
             return
+        if circuit.reason:
+            self.probe_ids.add(attempt.id)
         if failure:
             _record_failure(circuit, position, failure, attempt, now)
         elif attempt.phase == "stored":

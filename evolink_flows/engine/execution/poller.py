@@ -3,24 +3,18 @@
 import asyncio
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from evolink_flows.core.clock import Clock
 from evolink_flows.core.concurrency import Notifier
 from evolink_flows.core.errors import AuthenticationError, ServiceError
-from evolink_flows.engine.execution.actions import is_overdue
-from evolink_flows.engine.execution.rate_limiter import RateLimiter
+from evolink_flows.engine.execution.retrieval import PollResult, is_overdue
+from evolink_flows.engine.execution.run import Run
 from evolink_flows.ledger.attempts import Attempt
-from evolink_flows.ledger.state import ModelHistory
-from evolink_flows.providers.protocol import Provider, TaskStatus
 
 POLL_INTERVAL_RATIO = 0.08
 """A finished task is noticed within this share of the time that it took."""
 _MAX_CONCURRENT_POLLS = 8
-
-type PollResult = TaskStatus | ServiceError | AuthenticationError | None
-"""None if the provider left the task out of its response."""
 
 
 @dataclass(slots=True)
@@ -31,19 +25,12 @@ class _PollEntry:
 
 
 class Poller:
-    def __init__(
-        self,
-        provider: Provider,
-        rate_limiter: RateLimiter,
-        models: Mapping[str, ModelHistory],
-        clock: Clock,
-        log_message: Callable[[str, int], None],
-    ) -> None:
-        self._provider = provider
-        self._rate_limiter = rate_limiter
-        self._models = models
-        self._clock = clock
-        self._log_message = log_message
+    def __init__(self, run: Run) -> None:
+        self._provider = run.provider
+        self._rate_limiter = run.rate_limiter
+        self._models = run.ledger.state.models
+        self._clock = run.clock
+        self._log_message = run.log_message
         self._get_time = asyncio.get_running_loop().time
         self._entries: dict[str, _PollEntry] = {}
         self._next_due_at = math.inf

@@ -4,21 +4,18 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from evolink_flows.core.clock import HOUR, Clock
 from evolink_flows.core.errors import CannotSubmitError
 from evolink_flows.core.result import Failure
-from evolink_flows.engine.execution.rate_limiter import RateLimiter
+from evolink_flows.core.retry import OUTAGE_TIMEOUT_SECONDS, RATE_LIMIT_TIMEOUT_SECONDS
 from evolink_flows.engine.execution.result_urls import decrypt_urls
-from evolink_flows.engine.execution.run_state import StopSignal
+from evolink_flows.engine.execution.run import Run
 from evolink_flows.engine.outcome import StopReason
 from evolink_flows.ledger import events
 from evolink_flows.ledger.attempts import Attempt
 from evolink_flows.ledger.lease import MAX_CLOCK_SKEW_SECONDS
-from evolink_flows.ledger.ledger import Ledger
 from evolink_flows.providers.protocol import (
     Accepted,
     Outcome,
-    Provider,
     Rejected,
     RetryableRejection,
     Unknown,
@@ -26,8 +23,6 @@ from evolink_flows.providers.protocol import (
 
 REPLAY_DELAYS_SECONDS = (0.3, 1, 2, 4, 6)
 MAX_CONSECUTIVE_UNKNOWNS = 3
-_OUTAGE_TIMEOUT_SECONDS = 300.0
-_RATE_LIMIT_TIMEOUT_SECONDS = HOUR
 _SLOT_POLL_SECONDS = 0.05
 
 _RESOLVE_ADVICE = "Look for its task with `status`, and attach it with `resolve`."
@@ -60,28 +55,21 @@ class _SendState:
 class _SendDeadline:
     sender: Sender
     intent: events.SubmissionPrepared
-    stop: StopSignal
+    run: Run
 
     def has_passed(self) -> bool:
-        return self.stop.is_aborted or not self.sender.can_replay(self.intent)
+        return self.run.is_aborted or not self.sender.can_replay(self.intent)
 
 
 class Sender:
-    def __init__(
-        self,
-        ledger: Ledger,
-        provider: Provider,
-        credential: str,
-        limiter: RateLimiter,
-        stop: StopSignal,
-        clock: Clock,
-    ) -> None:
-        self._ledger = ledger
-        self._provider = provider
-        self._credential = credential
-        self._limiter = limiter
-        self._stop = stop
-        self._clock = clock
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._ledger = run.ledger
+        self._provider = run.provider
+        self._limiter = run.rate_limiter
+        self._clock = run.clock
+        self._sends: dict[str, asyncio.Event] = {}
+        """By key: set when this run has finished sending it. Only keys that stay open are kept."""
         self._call_count = 0
         self._consecutive_unknown_count = 0
         self._consecutive_lost_count = 0
@@ -93,25 +81,41 @@ class Sender:
             1 if self._consecutive_lost_count >= MAX_CONSECUTIVE_UNKNOWNS else self._limiter.concurrency_limit
         )
 
-    async def send_submission(
-        self, intent: events.SubmissionPrepared, request: str | None = None, *, is_recovered: bool
-    ) -> Failure | None:
-        """`intent` must be durable. Return the provider's error if it rejects the model as a whole.
-
-        Without `request`, it is restored from `intent`.
-        """
-        state = _SendState(intent, is_recovered, set(intent.attempt_ids) if is_recovered else set())
-        try:
-            request = request or await self._restore_request(state)
-            while request and (delay := await self._send_once(state, request)) is not None:
-                await self._stop.sleep(delay, lambda: self._must_stop(state))
-        finally:
-            self._finalize_submission(state)
+    async def send_submission(self, intent: events.SubmissionPrepared, request: str) -> Failure | None:
+        """Send a new intent once it is durable. Return the provider's error if it rejects the model as a whole."""
+        state = _SendState(intent, False, set())
+        self._sends[intent.key] = asyncio.Event()
+        await self._send_until_resolved(state, request)
         return next((each.error for each in state.rejections.values() if each.scope == "model"), None)
 
-    def abort_submission(self, intent: events.SubmissionPrepared) -> None:
-        """Close an intent of this run that was never sent."""
-        self._finalize_submission(_SendState(intent, False, set()))
+    def can_send(self, key: str) -> bool:
+        """Return True if the key is being sent, or is open and this run has not sent it."""
+        return (
+            not sent.is_set()
+            if (sent := self._sends.get(key))
+            else key in self._ledger.state.open_submissions
+        )
+
+    async def replay_submission(self, key: str) -> None:
+        """Return when the key has been sent in this run, by this call or by another."""
+        if key not in self._sends:
+            self._sends[key], intent = asyncio.Event(), self._ledger.state.open_submissions[key]
+            state = _SendState(intent, True, set(intent.attempt_ids))
+            self._run.start_task(self._send_until_resolved(state, None), self._run.send_tasks)
+        await self._sends[key].wait()
+
+    async def _send_until_resolved(self, state: _SendState, request: str | None) -> None:
+        run, key = self._run, state.intent.key
+        try:
+            with run.activity.mark_busy():
+                if not state.is_recovered:
+                    await self._ledger.commit(run.activity.retry_timeout_seconds)
+                request = request or await self._restore_request(state)
+                while request and (delay := await self._send_once(state, request)) is not None:
+                    await run.stopped.wait_until(lambda: self._must_stop(state), delay)
+        finally:
+            self._finalize_submission(state)
+            (self._sends[key] if key in self._ledger.state.open_submissions else self._sends.pop(key)).set()
 
     def can_replay(self, intent: events.SubmissionPrepared) -> bool:
         """Return whether the provider still knows the key. This clock may be behind the first sender's."""
@@ -126,9 +130,9 @@ class Sender:
         return any(attempt.id in state.possibly_started for attempt in self._list_unresolved_attempts(state))
 
     def _must_stop(self, state: _SendState) -> bool:
-        if self._stop.is_aborted or self._ledger.failure is not None:
+        if self._run.is_aborted or self._ledger.failure is not None:
             return True
-        return self._stop.reason is not None and not self._has_unknown_outcome(state)
+        return self._run.stop_reason is not None and not self._has_unknown_outcome(state)
 
     async def _restore_request(self, state: _SendState) -> str | None:
         try:
@@ -147,20 +151,23 @@ class Sender:
             limiter.backoff_remaining_seconds or self._call_count >= limiter.concurrency_limit
         ):
             delay = limiter.backoff_remaining_seconds or _SLOT_POLL_SECONDS
-            await self._stop.sleep(delay, lambda: self._must_stop(state))
+            await self._run.stopped.wait_until(lambda: self._must_stop(state), delay)
         if self._must_stop(state) or not self._list_unresolved_attempts(state):
             return None
         if not self.can_replay(intent):
             state.unknown_error, state.is_replay_disabled = REPLAY_TOO_LATE, True
             return None
-        if (intent.provider, intent.credential) != (self._provider.capabilities.name, self._credential):
+        if (intent.provider, intent.credential) != (
+            self._provider.capabilities.name,
+            self._run.account.credential,
+        ):
             state.unknown_error = OTHER_CREDENTIAL
             return None
         if self._has_unknown_outcome(state):
             self._ledger.append(events.SubmissionReplayed(intent.key, self._clock()))
         self._call_count += 1
         try:
-            deadline = _SendDeadline(self, intent, self._stop)
+            deadline = _SendDeadline(self, intent, self._run)
             outcomes = await self._provider.send_request(intent.key, request, len(intent.items), deadline)
         except BaseException:
             state.possibly_started.update(intent.attempt_ids)
@@ -211,7 +218,7 @@ class Sender:
         if rejection.scope == "launch":
             state.possibly_started.discard(attempt.id)
         elif rejection.scope in ("account", "price"):
-            self._stop.request_stop(StopReason(rejection.scope, rejection.error.message))
+            self._run.request_stop(StopReason(rejection.scope, rejection.error.message))
         if attempt.id in state.possibly_started:
             message = f"The first response was lost, and the replay was rejected: {rejection.error.message}"
             state.unknown_error = Failure("replay_refused", message)
@@ -228,9 +235,9 @@ class Sender:
         state.rejected_since = state.rejected_since or now
         elapsed = now - state.rejected_since
         if elapsed > (
-            _OUTAGE_TIMEOUT_SECONDS if rejection.retry_after is None else _RATE_LIMIT_TIMEOUT_SECONDS
+            OUTAGE_TIMEOUT_SECONDS if rejection.retry_after is None else RATE_LIMIT_TIMEOUT_SECONDS
         ):
-            self._stop.request_stop(
+            self._run.request_stop(
                 StopReason("service", f"{rejection.error.message} Run the same command again later.")
             )
             return None
@@ -262,4 +269,4 @@ class Sender:
                 f"{MAX_CONSECUTIVE_UNKNOWNS} consecutive submissions have an unknown outcome. Run the same command "
                 "again when the service has recovered. `status` lists what stays unknown."
             )
-            self._stop.request_stop(StopReason("unknown", message))
+            self._run.request_stop(StopReason("unknown", message))

@@ -5,17 +5,15 @@ import contextlib
 import hashlib
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 
-from evolink_flows.core.clock import DAY, Clock
+from evolink_flows.core.clock import DAY
 from evolink_flows.core.errors import CannotSubmitError, EvolinkFlowsError, StorageError, UploadQuotaError
-from evolink_flows.core.row import Reference, Row
-from evolink_flows.engine.execution.run_state import ActivityMonitor, StopSignal
+from evolink_flows.core.row import Reference
+from evolink_flows.engine.execution.admission import PendingSubmission
+from evolink_flows.engine.execution.run import Run
 from evolink_flows.engine.execution.upload_permits import UploadPermits
-from evolink_flows.engine.options import Options
 from evolink_flows.ledger.events import ReferenceUploaded, UploadDeleted
-from evolink_flows.ledger.ledger import Ledger
-from evolink_flows.providers.protocol import Provider
 from evolink_flows.storage import Store, StorePool
 from evolink_flows.transfer.object_keys import MEDIA_PREFIX
 
@@ -36,27 +34,14 @@ class QuotaFullError(CannotSubmitError):
 
 
 class Uploader:
-    def __init__(
-        self,
-        ledger: Ledger,
-        provider: Provider,
-        credential: str,
-        options: Options,
-        stop: StopSignal,
-        activity: ActivityMonitor,
-        permits: UploadPermits,
-        clock: Clock,
-        log_message: Callable[[str, int], None],
-    ) -> None:
-        self._ledger = ledger
-        self._provider = provider
-        self._credential = credential
-        self._should_presign = options.presign and provider.capabilities.accepts_urls
-        self._stores = StorePool(options.aws)
-        self._stop = stop
-        self._activity = activity
-        self._clock = clock
-        self._log_message = log_message
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._ledger = run.ledger
+        self._provider = run.provider
+        self._credential = run.account.credential
+        self._clock = run.clock
+        self._should_presign = run.options.presign and run.provider.capabilities.accepts_urls
+        self._stores = StorePool(run.options.aws)
         self._handles_by_sha256: dict[str, str] = {
             upload.sha256: upload.handle for upload in self._list_active_uploads()
         }
@@ -67,13 +52,13 @@ class Uploader:
         self._forgotten_count = self._deleted_count = 0
         """Uploads that have been removed from the ledger, and from the provider as well."""
         self._has_reported_presign_fallback = False
-        self._permits = permits
+        self._permits = UploadPermits(run.admission)
         self._eviction_lock = asyncio.Lock()
         self._upload_semaphore = asyncio.Semaphore(_MAX_CONCURRENT_UPLOADS)
 
     @contextlib.asynccontextmanager
     async def lease_handles(
-        self, files: Sequence[Reference], priority: object, row: Row
+        self, files: Sequence[Reference], submission: PendingSubmission
     ) -> AsyncIterator[dict[str, str]]:
         """Yield each file's URL or asset id, by SHA-256.
 
@@ -82,7 +67,7 @@ class Uploader:
         if not files:
             yield {}
             return
-        async with self._permits.acquire(row, priority):
+        async with self._permits.acquire(submission):
             handles = {file.sha256: url for file in files if (url := await self._presign_file(file))}
             uploaded = {file.sha256: file for file in files if file.sha256 not in handles}
             await self._lease_uploads(uploaded.values())
@@ -95,7 +80,7 @@ class Uploader:
         try:
             await self._delete_uploads(self._list_unused_uploads()[:-MAX_UPLOADS_KEPT])
         except EvolinkFlowsError as error:
-            self._log_message(f"Uploaded references are left to expire: {error}", logging.WARNING)
+            self._run.log_message(f"Uploaded references are left to expire: {error}", logging.WARNING)
 
     async def _presign_file(self, file: Reference) -> str | None:
         if not (self._should_presign and file.location.startswith("s3://")):
@@ -108,7 +93,7 @@ class Uploader:
                 message = (
                     "The AWS credentials are temporary, so references are uploaded in spite of `presign`."
                 )
-                self._log_message(message, logging.WARNING)
+                self._run.log_message(message, logging.WARNING)
             return None
         async with self._upload_semaphore:
             await asyncio.to_thread(self._read_verified_file, file)
@@ -156,8 +141,8 @@ class Uploader:
         return upload.expires_at - self._clock() > min(DAY, (upload.expires_at - upload.created_at) / 3)
 
     async def _evict_uploads(self, files: Collection[Reference]) -> None:
-        if self._stop.reason:
-            raise CannotSubmitError(self._stop.reason.message)
+        if self._run.stop_reason:
+            raise CannotSubmitError(self._run.stop_reason.message)
         while (
             self._capacity is not None
             and (absent_count := len(self._list_absent_files(files)))
@@ -171,10 +156,10 @@ class Uploader:
                 raise QuotaFullError
 
     def _will_uploads_be_freed(self, own_lease_count: int) -> bool:
-        if self._stop.reason or not self._provider.capabilities.can_delete_uploads:
+        if self._run.stop_reason or not self._provider.capabilities.can_delete_uploads:
             return False
         return bool(
-            self._activity.is_busy or self._upload_tasks or self._lease_counts.total() > own_lease_count
+            self._run.activity.is_busy or self._upload_tasks or self._lease_counts.total() > own_lease_count
         )
 
     async def _upload_file(self, file: Reference) -> None:
@@ -232,7 +217,7 @@ class Uploader:
             self._ledger.append(*(UploadDeleted(upload.handle) for upload in uploads))
             self._forgotten_count += len(uploads)
             try:
-                await self._ledger.commit(self._activity.retry_timeout_seconds)
+                await self._ledger.commit(self._run.activity.retry_timeout_seconds)
                 await asyncio.gather(*(delete_upload(upload.file_id) for upload in uploads if upload.file_id))
             finally:
                 self._deleted_count += len(uploads)

@@ -86,11 +86,11 @@ class RowEvaluator:
     def __init__(self, plan: Plan, ledger: LedgerReader, clock: Clock) -> None:
         self.ledger = ledger
         self.clock = clock
-        self._plan = plan
+        self.plan = plan
         self._vendor = get_vendor(plan.vendor)
 
     def open_row(self, row: PlannedRow, overrides: Mapping[str, int] = frozendict()) -> RowState:
-        return RowState(self, row, self._plan.get_spec(row), overrides)
+        return RowState(self, row, self.plan.get_spec(row), overrides)
 
     def evaluate_row(self, row: PlannedRow) -> list[GenerationState]:
         return self.open_row(row).list_generations()

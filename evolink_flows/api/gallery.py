@@ -73,7 +73,7 @@ async def _prepare_destination(store: Store, observer: JobObserver) -> Destinati
     # The destination holds no lease, so it stays usable after the block and on another event loop.
     async with open_destination(store, "view", observer) as destination:
         ledger = destination.ledger
-        page = await ledger.retry.call(lambda: asyncio.to_thread(store.read, PAGE_KEY))
+        page = await ledger.retry.call_in_thread(store.read, PAGE_KEY)
         if page is None or parse_page_data(page) is None:
             try:
                 await _rebuild_gallery(ledger)

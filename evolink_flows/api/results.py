@@ -1,6 +1,5 @@
 """Read a destination's results as rows or as a data frame."""
 
-import asyncio
 import os
 import time
 from collections.abc import Iterator
@@ -32,7 +31,7 @@ async def _open_results(store: Store) -> Results:
     ledger = await open_reader(store, JobObserver())
     has_live_run = await is_lease_held(ledger, time.time)
     if ledger.state.totals is not None and not has_live_run:
-        report_size = await ledger.retry.call(lambda: asyncio.to_thread(store.get_size, "results.jsonl"))
+        report_size = await ledger.retry.call_in_thread(store.get_size, "results.jsonl")
         if report_size is not None:
             return Results(store.location, lambda: iter_report_lines(store))
     await ledger.load_index()

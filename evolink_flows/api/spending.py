@@ -93,7 +93,7 @@ async def _find_destinations(
         prefixes = list(store.list_prefixes(""))
         return prefixes, f"{codec.ROOT}/" in prefixes and any(store.list_keys(codec.JOURNAL_PREFIX))
 
-    prefixes, has_journal = await retry.call(lambda: asyncio.to_thread(list_directory))
+    prefixes, has_journal = await retry.call_in_thread(list_directory)
     found = [store] if has_journal else []
     for prefix in _select_subdirectories(prefixes, has_journal):
         found += await _find_destinations(pool, pool.open_store(f"{store.location}/{prefix}"), retry, visited)

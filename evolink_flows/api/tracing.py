@@ -38,9 +38,7 @@ def trace(destination: Location, file: Location, *, aws: AwsSettings | None = No
         ledger = await open_reader(store, JobObserver())
         await ledger.load_index()
         index = await asyncio.to_thread(LineageIndex, ledger, await ledger.load_current_plan(), time.time)
-        return await ledger.retry.call(
-            lambda: asyncio.to_thread(_trace_object, index, store, file_store, key)
-        )
+        return await ledger.retry.call_in_thread(_trace_object, index, store, file_store, key)
 
     return run_blocking(trace_file())
 

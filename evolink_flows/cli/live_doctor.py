@@ -20,9 +20,9 @@ from evolink_flows.core.text import sanitize_line
 from evolink_flows.engine.interfaces import JobObserver
 from evolink_flows.engine.options import Options
 from evolink_flows.engine.planning.approval_rules import NotApprovedError
-from evolink_flows.engine.probes.runner import ProbeReport, run_probes
-from evolink_flows.engine.probes.trial import TrialQuote
 from evolink_flows.orchestration.settings import FLAG_NAMES
+from evolink_flows.probes.runner import ProbeReport, run_probes
+from evolink_flows.probes.trial import TrialQuote
 from evolink_flows.providers import Connection
 from evolink_flows.report import probes
 

@@ -72,6 +72,10 @@ class RetryPolicy:
         )
         return await retrying(call_again)
 
+    async def call_in_thread[**P, T](self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Like `call`, for a function that blocks."""
+        return await self.call(lambda: asyncio.to_thread(function, *args, **kwargs))
+
     def _get_timeout(self, state: tenacity.RetryCallState, remaining_seconds: float, elapsed: float) -> float:
         error = _get_error(state)
         if isinstance(error, StorageError):

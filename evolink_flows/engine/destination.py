@@ -166,7 +166,7 @@ class Destination:
                 return
 
     async def _read_size(self, key: str) -> int | None:
-        return await self.ledger.retry.call(lambda: asyncio.to_thread(self.ledger.store.get_size, key))
+        return await self.ledger.retry.call_in_thread(self.ledger.store.get_size, key)
 
     async def _write_reports(self) -> ResultTotals:
         ledger, environment = self.ledger, self.environment
@@ -185,7 +185,7 @@ class Destination:
 
         if ledger.state.current_plan_id is None:
             return ResultTotals()
-        return await ledger.retry.call(lambda: asyncio.to_thread(write_reports))
+        return await ledger.retry.call_in_thread(write_reports)
 
     async def _append_late_task_ids(self) -> None:
         """A run that lost its lease may write only the task ids that it alone knows."""

@@ -49,7 +49,7 @@ async def validate_no_generated_media(ledger: LedgerReader) -> None:
     def has_generated_media() -> bool:
         return any(parse_media_stems(item.key) for item in store.list_objects(MEDIA_PREFIX))
 
-    if await ledger.retry.call(lambda: asyncio.to_thread(has_generated_media)):
+    if await ledger.retry.call_in_thread(has_generated_media):
         # Files that appeared meanwhile belong to a run that has begun its journal since.
         await ledger.refresh()
         if ledger.segment_number == 0:
@@ -61,7 +61,7 @@ async def validate_no_generated_media(ledger: LedgerReader) -> None:
 
 async def audit_media(ledger: Ledger, now: float) -> MediaAudit:
     """Record stored files that are gone, edited or back. Raise `LedgerError` for files that the ledger lacks."""
-    audit, changes = await ledger.retry.call(lambda: asyncio.to_thread(_compare_media, ledger, now))
+    audit, changes = await ledger.retry.call_in_thread(_compare_media, ledger, now)
     await _append_events(ledger, changes)
     return audit
 

@@ -38,7 +38,7 @@ class Lease:
         """Wait until no live run holds the lease. If `on_wait` is None, raise `BusyError` instead."""
         ledger = self._ledger
         ttl_seconds = LEASE_TTL_SECONDS if on_wait else COLLECTOR_LEASE_TTL_SECONDS
-        await ledger.retry.call(lambda: asyncio.to_thread(codec.verify_conditional_writes, ledger.store))
+        await ledger.retry.call_in_thread(codec.verify_conditional_writes, ledger.store)
         announced_holder = None
         while True:
             await ledger.refresh()

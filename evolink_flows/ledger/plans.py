@@ -149,7 +149,7 @@ class PlanStore(PlanChunks):
             return plan
         key = _get_header_key(plan_id)
         location = f"{self._store.location}/{key}"
-        data = await self._retry.call(lambda: asyncio.to_thread(codec.read_required_file, self._store, key))
+        data = await self._retry.call_in_thread(codec.read_required_file, self._store, key)
         envelope = codec.decode_envelope(data, location)
         if envelope.format == 1:
             plan, rows = await asyncio.to_thread(format_1.translate_plan, envelope.content, location)
@@ -177,7 +177,7 @@ class PlanStore(PlanChunks):
             await asyncio.to_thread(add_chunk, compressed, next(remaining))
 
     async def _write_file(self, key: str, data: bytes) -> None:
-        await self._retry.call(lambda: asyncio.to_thread(self._store.write, key, data))
+        await self._retry.call_in_thread(self._store.write, key, data)
 
 
 def _shift_row(row: PlannedRow, line_offset: int, number_offset: int) -> None:

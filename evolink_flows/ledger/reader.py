@@ -49,7 +49,7 @@ class LedgerReader:
     async def open(cls, store: Store, retry: RetryPolicy | None = None, *, use_snapshot: bool = True) -> Self:
         ledger = cls(store, retry)
         # Even an unused snapshot is read, because it reveals segments that are missing from the journal's end.
-        snapshot = await ledger.retry.call(lambda: asyncio.to_thread(read_snapshot, store))
+        snapshot = await ledger.retry.call_in_thread(read_snapshot, store)
         if use_snapshot:
             ledger._reset_state(snapshot)
         await ledger.refresh()
@@ -205,9 +205,7 @@ class LedgerReader:
             self._update_active_lookups(attempt)
 
     async def _read_optional_file[T](self, key: str, content_type: type[T]) -> T | None:
-        return await self.retry.call(
-            lambda: asyncio.to_thread(codec.read_optional_file, self.store, key, content_type)
-        )
+        return await self.retry.call_in_thread(codec.read_optional_file, self.store, key, content_type)
 
     async def _apply_verdicts(self, last_number: int) -> None:
         if last_number > self.verdict_segment_number:

@@ -36,9 +36,7 @@ class SegmentLog:
     async def find_last_number(self, known_number: int, min_number: int = 0) -> int:
         """Return the highest segment number. The segments up to `known_number` must exist."""
         start = max(0, known_number - _GAP_CHECK_SEGMENT_COUNT)
-        numbers = await self._retry.call(
-            lambda: asyncio.to_thread(codec.list_file_numbers, self._store, self._prefix, start)
-        )
+        numbers = await self._retry.call_in_thread(codec.list_file_numbers, self._store, self._prefix, start)
         for number in range(start + 1, known_number + 1):
             if number not in numbers:
                 raise codec.build_missing_error(self._store, self._get_key(number))
@@ -92,7 +90,7 @@ async def read_files(store: Store, keys: Iterable[str], retry: RetryPolicy) -> A
     """Read required files several at a time, and yield them in order."""
 
     async def read_file(key: str) -> bytes:
-        return await retry.call(lambda: asyncio.to_thread(codec.read_required_file, store, key))
+        return await retry.call_in_thread(codec.read_required_file, store, key)
 
     for batch in itertools.batched(keys, _MAX_CONCURRENT_READS, strict=False):
         for result in await asyncio.gather(*map(read_file, batch), return_exceptions=True):

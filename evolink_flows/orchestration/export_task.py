@@ -96,7 +96,7 @@ async def estimate_for_export(settings: RunSettings, job: Job, manifest: Any) ->
         validate_metadata_files(target, state)
         state.validate_writable()
 
-    await ledger.retry.call(lambda: asyncio.to_thread(validate_target))
+    await ledger.retry.call_in_thread(validate_target)
     plan = await tasks.estimate(job, manifest)
     await job.destination.ledger.load_index()
     await asyncio.to_thread(

@@ -8,8 +8,8 @@ from typing import Any
 from evolink_flows.core import VERSION
 from evolink_flows.core.clock import format_timestamp
 from evolink_flows.core.text import format_count
-from evolink_flows.engine.probes.runner import ProbeReport
-from evolink_flows.engine.probes.trial import TrialQuote
+from evolink_flows.probes.runner import ProbeReport
+from evolink_flows.probes.trial import TrialQuote
 from evolink_flows.report.document import Document, UntrustedText
 
 

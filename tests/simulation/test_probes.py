@@ -9,11 +9,11 @@ from evolink_flows.core.errors import InputError
 from evolink_flows.core.plan import ApprovalDecision
 from evolink_flows.engine.options import Options
 from evolink_flows.engine.planning.approval_rules import NotApprovedError
-from evolink_flows.engine.probes import trial
-from evolink_flows.engine.probes.assumptions import PROBES
-from evolink_flows.engine.probes.redaction import redact_message
-from evolink_flows.engine.probes.runner import run_probes
-from evolink_flows.engine.probes.trial import Spend
+from evolink_flows.probes import trial
+from evolink_flows.probes.assumptions import PROBES
+from evolink_flows.probes.redaction import redact_message
+from evolink_flows.probes.runner import run_probes
+from evolink_flows.probes.trial import Spend
 from evolink_flows.providers import Connection
 from evolink_flows.providers.evolink_mcp import MemoryTokenStore, Tokens
 from evolink_flows.report.probes import build_report_json, render_trial_quote

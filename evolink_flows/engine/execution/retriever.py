@@ -104,9 +104,7 @@ class Retriever:
         run = self._run
         if attempt.lost_paths:
             # A file may have been edited or put back since its loss was recorded, and must not be overwritten.
-            audit = await run.ledger.retry.call(
-                lambda: asyncio.to_thread(audit_files, run.ledger.store, attempt)
-            )
+            audit = await run.ledger.retry.call_in_thread(audit_files, run.ledger.store, attempt)
             run.ledger.append(*build_file_events(attempt, audit, can_download=True))
             if not (attempt := run.ledger.get_attempt(attempt.id)).lost_paths:
                 return Transition(replace(retrieval, should_download=False))

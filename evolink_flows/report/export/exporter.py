@@ -50,7 +50,7 @@ async def export_results(ledger: LedgerReader, target: Store, options: ExportOpt
     ):
         has_live_run = await is_lease_held(ledger, time.time)
         plan = await ledger.load_current_plan()
-    state = await ledger.retry.call(lambda: asyncio.to_thread(ExportState, target, options.metadata))
+    state = await ledger.retry.call_in_thread(ExportState, target, options.metadata)
     classifier = FileClassifier(plan, options.template, state, ledger)
     if plan and options.step is not None and options.step not in classifier.steps:
         raise InputError(f"`step` must be one of {', '.join(classifier.steps)}, got {options.step!r}.")
@@ -67,8 +67,8 @@ async def export_results(ledger: LedgerReader, target: Store, options: ExportOpt
     if plan:
         await asyncio.to_thread(add_rows)
     listings = await asyncio.gather(
-        ledger.retry.call(lambda: asyncio.to_thread(Listing, ledger.store, MEDIA_PREFIX)),
-        ledger.retry.call(lambda: asyncio.to_thread(Listing, target, "")),
+        ledger.retry.call_in_thread(Listing, ledger.store, MEDIA_PREFIX),
+        ledger.retry.call_in_thread(Listing, target, ""),
     )
     exporter = _Exporter(ledger, target, options, export_plan, state, classifier, *listings)
     exporter.report.is_plan_missing = plan is None
@@ -144,7 +144,7 @@ class _Exporter:
         return report
 
     async def _call(self, function: Callable[..., object], *arguments: Any) -> None:
-        await self._ledger.retry.call(lambda: asyncio.to_thread(function, *arguments))
+        await self._ledger.retry.call_in_thread(function, *arguments)
 
     async def _map(self, function: Callable[[ExportedFile], None], files: Iterable[ExportedFile]) -> None:
         thread_count = _MAX_CONCURRENT_TAGS if self._options.iptc else _MAX_CONCURRENT_COPIES

@@ -15,11 +15,11 @@ from evolink_flows.core.money import Currency
 from evolink_flows.engine.interfaces import JobObserver
 from evolink_flows.engine.options import Options
 from evolink_flows.engine.planning.approval_rules import NotApprovedError
-from evolink_flows.engine.probes.assumptions import PROBES
-from evolink_flows.engine.probes.instrumentation import RecordingTransport
-from evolink_flows.engine.probes.redaction import redact_message
-from evolink_flows.engine.probes.registry import Probe, ProbeContext, ProbeFailedError, ProbeSkippedError
-from evolink_flows.engine.probes.trial import ApprovalCallback, Spend, Trial
+from evolink_flows.probes.assumptions import PROBES
+from evolink_flows.probes.instrumentation import RecordingTransport
+from evolink_flows.probes.redaction import redact_message
+from evolink_flows.probes.registry import Probe, ProbeContext, ProbeFailedError, ProbeSkippedError
+from evolink_flows.probes.trial import ApprovalCallback, Spend, Trial
 from evolink_flows.providers import Connection
 from evolink_flows.providers.http import Http
 from evolink_flows.providers.proxies import ProxySettings

@@ -7,16 +7,16 @@ from evolink_flows.core.errors import EvolinkFlowsError
 from evolink_flows.core.result import Failure
 from evolink_flows.core.row import Reference
 from evolink_flows.core.text import format_count
-from evolink_flows.engine.probes.redaction import redact_message
-from evolink_flows.engine.probes.registry import (
+from evolink_flows.media import create_noise_png
+from evolink_flows.probes.redaction import redact_message
+from evolink_flows.probes.registry import (
     ProbeContext,
     ProbeFailedError,
     ProbeRegistry,
     ProbeSkippedError,
     describe_error_responses,
 )
-from evolink_flows.engine.probes.trial import SETTLEMENT_TIMEOUT_SECONDS, Trial
-from evolink_flows.media import create_noise_png
+from evolink_flows.probes.trial import SETTLEMENT_TIMEOUT_SECONDS, Trial
 from evolink_flows.providers.http import Http
 from evolink_flows.providers.protocol import Accepted, RetryableRejection, Upload
 from evolink_flows.transfer.download import DownloadRequest, DownloadResult, download_files

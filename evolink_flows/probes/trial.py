@@ -16,9 +16,9 @@ from evolink_flows.engine.interfaces import Approver, JobEnvironment, JobObserve
 from evolink_flows.engine.job import Job
 from evolink_flows.engine.options import Options
 from evolink_flows.engine.planning.approval_rules import NotApprovedError
-from evolink_flows.engine.probes.instrumentation import MAX_BILLABLE_SENDS, ReplayingProvider
 from evolink_flows.engine.queries.results import iter_results
 from evolink_flows.engine.workflow import open_job
+from evolink_flows.probes.instrumentation import MAX_BILLABLE_SENDS, ReplayingProvider
 from evolink_flows.providers.http import Http
 from evolink_flows.providers.protocol import Accepted, Account, Provider, Unknown
 from evolink_flows.storage import Store

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 
-from evolink_flows.engine.probes.instrumentation import Exchange, RecordingTransport
-from evolink_flows.engine.probes.trial import Trial
+from evolink_flows.probes.instrumentation import Exchange, RecordingTransport
+from evolink_flows.probes.trial import Trial
 from evolink_flows.providers.protocol import Provider
 from evolink_flows.storage import Store
 

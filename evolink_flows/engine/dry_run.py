@@ -7,6 +7,7 @@ from collections.abc import Callable
 from evolink_flows.core.clock import Clock
 from evolink_flows.core.plan import Plan
 from evolink_flows.core.retry import RetryPolicy
+from evolink_flows.core.text import format_count
 from evolink_flows.engine.destination import open_ledger
 from evolink_flows.engine.options import Options
 from evolink_flows.engine.planning.open_selections import iter_open_selections, may_have_open_selections
@@ -46,4 +47,9 @@ async def preview_plan(
     account = await retry.call(provider.get_account) if provider.has_credentials else None
     max_cost = options.parse_limits(provider.capabilities.currency).max_cost
     planner = Planner(ledger, provider, options, clock, account, report_progress)
-    return await planner.create_plan(job_input, max_cost=max_cost, pilot=options.pilot), ledger.plans
+    plan = await planner.create_plan(job_input, max_cost=max_cost, pilot=options.pilot)
+    if count := plan.diff.unchecked_count:
+        plan.notes.append(
+            f"`run` first checks {format_count(count, 'stored result')}, free. The outcomes may change this quote."
+        )
+    return plan, ledger.plans

@@ -26,7 +26,7 @@ def apply_event(
     """Update `state`, and return the attempts that changed. `get_attempt` raises KeyError for an unknown id."""
     if isinstance(event, events.AttemptEvent):
         before = get_attempt(event.attempt_id)
-        _count_event(state, event)
+        _record_event(state, event)
         transitions: list[Transition] = [(before, _update_attempt(before, event, state))]
     elif isinstance(event, events.SubmissionPrepared):
         transitions = _open_submission(state, event)
@@ -41,9 +41,13 @@ def apply_event(
     return transitions
 
 
-def _count_event(state: LedgerState, event: events.AttemptEvent) -> None:
+def _record_event(state: LedgerState, event: events.AttemptEvent) -> None:
     if isinstance(event, events.ResultSelected):
         state.selection_count += 1
+    elif isinstance(event, events.ChecksCompleted):
+        for check in event.checks:
+            if check.identity:
+                state.first_identities.setdefault(check.name, check.identity)
     elif isinstance(event, events.VerdictRecorded):
         state.verdict_count += 1
         if not event.can_select:

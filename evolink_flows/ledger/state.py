@@ -58,6 +58,8 @@ class LedgerState(Struct):
     unselecting_verdict_count: int = 0
     """The first verdicts, which choose a result only under `select: manual`."""
     selection_count: int = 0
+    first_identities: dict[str, str] = {}
+    """By the name of a check: the first code seen, which its outcomes of format 2 adopt."""
     last_report: events.ReportsWritten | None = None
 
     @property

@@ -73,6 +73,14 @@ def test_outcome_without_identity_adopts_the_first_one(monkeypatch, build_check)
     assert (simulation.run(rows, checks=[build_check(True)]).counts, CALLS) == ({"stored": 1}, ["a"])
 
 
+def test_row_outside_the_first_run_does_not_adopt_later_code(monkeypatch):
+    simulation, rows = Simulation(), [{"id": name, "model": "z-image-turbo", "prompt": name} for name in "ab"]
+    run_as_format_2(simulation, monkeypatch, rows, checks=[build_version(False)])
+    simulation.run(rows, checks=[build_version(False)], only=["a"])
+
+    assert simulation.run(rows, checks=[build_version(True)]).counts == {"stored": 2}
+
+
 def test_selection_by_a_lambda_survives_its_new_name(monkeypatch):
     simulation, rows = Simulation(), make_products(1)
     build = functools.partial(build_pipeline, select=lambda file, generation: generation.candidate)

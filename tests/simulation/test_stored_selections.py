@@ -139,6 +139,22 @@ def test_queued_child_takes_the_photo_that_is_accepted_meanwhile():
     assert clip.reference_sha256s == [get_file_sha256(simulation, f"{queued}/photo#2")]
 
 
+@pytest.mark.parametrize("provider", ["evolink", "evolink-mcp"])
+def test_rate_limited_child_takes_the_photo_that_is_accepted_meanwhile(provider):
+    simulation, pipeline = Simulation(provider=provider), build_pipeline(select="manual", candidates=2)
+    simulation.run(PRODUCT, pipeline=pipeline)
+    submit_review(simulation, accept=["p0/photo#1"])
+    simulation.faults.rate_limit_seconds, call_count = 30, simulation.books.paid_calls
+    process = simulation.start(PRODUCT, pipeline=pipeline)
+    simulation.scheduler.advance(until=lambda: simulation.books.paid_calls > call_count)
+
+    submit_review(simulation, accept=["p0/photo#2"])
+
+    assert simulation.finish(process).ok
+    (clip,) = list_tasks(simulation, "clip")
+    assert clip.reference_sha256s == [get_file_sha256(simulation, "p0/photo#2")]
+
+
 def test_manual_selection_on_the_last_step_waits():
     simulation, pipeline = Simulation(), build_pipeline(select="manual", candidates=2)
     del pipeline["steps"]["clip"]

@@ -46,6 +46,8 @@ class PendingSubmission:
     """What to journal instead of each result URL in `input`."""
     depends_on_verdicts: bool = False
     is_still_due: Callable[[], bool] = lambda: True
+    is_input_current: Callable[[], bool] = lambda: True
+    """The same parents are still chosen. Unlike `is_still_due`, it can be asked after the intent."""
     refundable_count: int = 0
     """How many of its tasks must still end for free before its reservation returns. 0 if it had none."""
 

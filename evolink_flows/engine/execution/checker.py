@@ -34,7 +34,11 @@ class Checker:
         self, attempt: Attempt, names: Sequence[str], step: StepSpec, generation: Generation
     ) -> None:
         store, skipped_checks = self._ledger.store, attempt.skipped_checks
-        adopted = attempt.list_adoptable_outcomes(step)
+        adopted = {
+            name: outcome
+            for name, outcome in attempt.list_adoptable_outcomes(step).items()
+            if self._ledger.state.first_identities.get(name, outcome.identity) == outcome.identity
+        }
         functions = {
             name: self._functions[name] for name in names if name in self._functions and name not in adopted
         }

@@ -154,4 +154,7 @@ class GenerationRunner:
             ).has_expectations,
             depends_on_verdicts=bool(state.parent_states or state.attempts),
             is_still_due=lambda: self._decide_action(item)[1] == action,
+            is_input_current=lambda: (
+                self._evaluator.open_row(item.row).get_generation(item.index).row_key == action.row_key
+            ),
         )

@@ -1,7 +1,7 @@
 """Send one journalled submission until its outcome is known. No other module makes a paid call."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
 from evolink_flows.core.errors import CannotSubmitError
@@ -49,6 +49,7 @@ class _SendState:
     is_replay_disabled: bool = False
     replay_count: int = 0
     rejected_since: float | None = None
+    is_input_current: Callable[[], Awaitable[bool]] | None = None
 
 
 @dataclass(frozen=True)
@@ -81,9 +82,14 @@ class Sender:
             1 if self._consecutive_lost_count >= MAX_CONSECUTIVE_UNKNOWNS else self._limiter.concurrency_limit
         )
 
-    async def send_submission(self, intent: events.SubmissionPrepared, request: str) -> Failure | None:
-        """Send a new intent once it is durable. Return the provider's error if it rejects the model as a whole."""
-        state = _SendState(intent, False, set())
+    async def send_submission(
+        self, intent: events.SubmissionPrepared, request: str, is_input_current: Callable[[], Awaitable[bool]]
+    ) -> Failure | None:
+        """Send a new intent once it is durable. Return the provider's error if it rejects the model as a whole.
+
+        After a wait, the request is sent only if `is_input_current`, or if it may have started a task already.
+        """
+        state = _SendState(intent, False, set(), is_input_current=is_input_current)
         self._sends[intent.key] = asyncio.Event()
         await self._send_until_resolved(state, request)
         return next((each.error for each in state.rejections.values() if each.scope == "model"), None)
@@ -147,11 +153,15 @@ class Sender:
     async def _send_once(self, state: _SendState, request: str) -> float | None:
         """Return the delay before the next send, or None if there is to be none."""
         intent, limiter = state.intent, self._limiter
+        has_waited = bool(limiter.backoff_remaining_seconds or state.rejected_since)
         while not self._must_stop(state) and (
             limiter.backoff_remaining_seconds or self._call_count >= limiter.concurrency_limit
         ):
             delay = limiter.backoff_remaining_seconds or _SLOT_POLL_SECONDS
             await self._run.stopped.wait_until(lambda: self._must_stop(state), delay)
+        can_withdraw = has_waited and not self._must_stop(state) and not self._has_unknown_outcome(state)
+        if can_withdraw and state.is_input_current and not await state.is_input_current():
+            return None
         if self._must_stop(state) or not self._list_unresolved_attempts(state):
             return None
         if not self.can_replay(intent):

@@ -78,10 +78,17 @@ class Submitter:
         run, model = self._run, group[0].action.offer.model
         intent: events.SubmissionPrepared | None = None
         error: EvolinkFlowsError | None = None
+
+        async def is_input_current() -> bool:
+            await self._refresh_verdicts(group)
+            return all(submission.is_input_current() for submission in group)
+
         try:
             with run.activity.mark_busy():
                 intent, request = await self._append_intent(group)
-                if intent and (refusal := await self._sender.send_submission(intent, request)):
+                if intent and (
+                    refusal := await self._sender.send_submission(intent, request, is_input_current)
+                ):
                     run.admission.record_model_error(model, refusal.message, run.clock(), is_permanent=True)
         except ModelUnavailableError as outage:
             run.admission.record_model_error(model, str(outage), run.clock(), is_permanent=False)
@@ -109,8 +116,7 @@ class Submitter:
         request = await run.ledger.retry.call(
             lambda: run.provider.prepare_request(key, requests, is_limit_explicit=approval.is_limit_explicit)
         )
-        if any(submission.depends_on_verdicts for submission in group):
-            await run.ledger.refresh_verdicts()
+        await self._refresh_verdicts(group)
         # Nothing is awaited from these checks to the append, so no other submission can come between them.
         if run.is_aborted or not all(submission.is_still_due() for submission in group):
             return None, request
@@ -134,6 +140,10 @@ class Submitter:
         )
         run.ledger.append(intent)
         return intent, request
+
+    async def _refresh_verdicts(self, group: list[PendingSubmission]) -> None:
+        if any(submission.depends_on_verdicts for submission in group):
+            await self._run.ledger.refresh_verdicts()
 
     def _resolve_submission(self, submission: PendingSubmission, result: list[str] | Exception) -> None:
         if not (future := self._results.pop(submission)).done():

@@ -168,14 +168,14 @@ class FileClassifier:
 
     @functools.cached_property
     def _distinctive_cells(self) -> TemporaryDatabase:
-        """The cells, such as a SKU, that exactly one exported row and one unexported row have."""
+        """The cells, such as a SKU, that exactly one exported row and one row that is not ready have."""
         database = TemporaryDatabase("CREATE TABLE new (cell, row_id); CREATE TABLE old (cell, row_id)")
-        unexported = self._database.iter_rows("SELECT row_id, meta FROM unexported")
+        statement = "SELECT DISTINCT row_id, meta FROM generations WHERE meta IS NOT NULL"
         database.execute_many(
             "INSERT INTO new VALUES (?, ?)",
             (
                 (_encode(cell), row_id)
-                for row_id, meta in unexported
+                for row_id, meta in self._database.iter_rows(statement)
                 for cell in msgspec.json.decode(meta).items()
             ),
         )

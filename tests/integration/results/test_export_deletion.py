@@ -268,3 +268,19 @@ def test_file_of_a_row_that_was_edited_and_moved_waits_for_its_replacement(
 
     remaining = read_files(target).values()
     assert [content in remaining for _, content in sorted(contents.items())] == [True, True, False]
+
+
+def test_file_waits_while_its_edited_row_has_the_rejected_result_of_a_removed_row(service, tmp_path, target):
+    def build_rows(**prompts):
+        return [{"model": "z-image-turbo", "prompt": text, "meta.sku": sku} for sku, text in prompts.items()]
+
+    run_rows(destination := tmp_path / "job", build_rows(A="lamp", B="mug"))
+    export(destination, target)
+    contents = {name[-5]: content for name, content in read_files(target).items() if name.endswith(".png")}
+    run_rows(destination, build_rows(B="lamp"))
+    record_verdict(destination, "1", "reject")
+
+    export(destination, target, delete=True, force=True)
+
+    remaining = read_files(target).values()
+    assert [content in remaining for _, content in sorted(contents.items())] == [False, True]

@@ -35,6 +35,7 @@ INPUT_FILES = {
     "docs/pipelines.md": {"products.csv": "sku,name,source_photo\n007,mug,photos/mug.jpg\n"},
     "docs/providers/evolink-mcp.md": {"shots.csv": ROWS},
     "docs/providers/morphic.md": {"rows.csv": "prompt\na red kite\n", "prices.csv": "model,price\nimage,8\n"},
+    "docs/results.md": {"products.csv": ROWS.replace("r1", "MUG-01").replace("r2", "KTL-02")},
 }
 """The files that a page mentions without showing them. Every page also gets `ROWS` as rows.csv."""
 EXISTING_DESTINATIONS = {

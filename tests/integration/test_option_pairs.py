@@ -273,7 +273,7 @@ def shorten_delays(sandbox, monkeypatch):
     sandbox.options.mcp_requests_per_minute = sandbox.options.mcp_pricing_reads_per_minute = 0
     for name in ("REQUESTS_PER_MINUTE", "PRICING_READS_PER_MINUTE"):
         monkeypatch.setattr(f"evolink_flows.providers.evolink_mcp.client.{name}", 1000)
-    for name in ("reconciler._FREE_RETRY_DELAY_SECONDS", "circuit_breaker._FIRST_PROBE_SECONDS"):
+    for name in ("actions.FREE_RETRY_DELAY_SECONDS", "circuit_breaker._FIRST_PROBE_SECONDS"):
         monkeypatch.setattr(f"evolink_flows.engine.execution.{name}", 0.2)
     for provider_class in (EvoLinkMcp, Morphic):
         capabilities = replace(provider_class.capabilities, min_poll_interval_seconds=0.15)

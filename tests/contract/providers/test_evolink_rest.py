@@ -193,7 +193,7 @@ async def test_price_increase_after_quote_is_not_paid(provider, sandbox, clock):
     sandbox.faults.price_factor = 2
     clock.now += HOUR
 
-    with pytest.raises(PriceChangedError, match=r"\$0\.0077 .* \$0\.0039"):
+    with pytest.raises(PriceChangedError, match=r"\$0\.00765 .* \$0\.00383"):
         await submit_request(provider, generation_request)
     sandbox.faults.unreadable_rule = "z-image-turbo"
     clock.now += HOUR

@@ -78,7 +78,7 @@ def test_pilot_and_remaining_rows_are_approved_separately(spawn_run, service):
 
     assert terminal.wait() == 0
     assert_each_bought_once_and_stored(rows, "out", service)
-    assert re.search(r"Generating .* of 4 rows \$[\d.]+ spent .* left", terminal.text)
+    assert re.search(r"Generating \S* 6 of 6 rows \$0\.0230 spent .* left", terminal.text)
     assert "[bold]a[/red]" in terminal.text
     assert "\x1b" not in terminal.text
 

@@ -137,13 +137,15 @@ class Job:
         """Generate and store the approved rows, and go on after each round of manual selection."""
         if not approved.plan.pending_count:
             await self.session.finish_collecting(approved.plan)
-            return
-        while True:
+        while approved.plan.pending_count:
             verdict_count = self._ledger.state.verdict_count
             async with self.session.open_controller(approved) as controller:
                 await controller.run_to_completion()
             if not await self._wait_for_selection(approved, verdict_count):
-                return
+                break
+        if self.destination.has_lease and not self.session.stop:
+            # The controller skips a row that needs no purchase, although an edit may have changed its candidates.
+            await self.destination.record_selections()
 
     @contextlib.asynccontextmanager
     async def batches(self, approved: ApprovedPlan, size: int) -> AsyncIterator[Iterator[Batch]]:

@@ -324,3 +324,35 @@ def test_further_attempt_in_a_later_round_does_not_stop_reserved_children():
     )
 
     assert (summary.counts, summary.stop) == ({"rejected": 1, "blocked": 1, "stored": 4}, None)
+
+
+def test_choice_of_a_run_that_buys_nothing_is_recorded():
+    simulation, rows = Simulation(), [{"sku": sku, "name": "mug"} for sku in ("p0", "p1")]
+    same_clip = {"input": {"prompt": "clip", "image_urls": "{steps.photo.file}", "duration": 5}}
+    simulation.run(rows, pipeline=build_pipeline(clip=same_clip, select="first"))
+    submit_review(simulation, reject=["p0/photo"])
+    pipeline = build_pipeline(clip=same_clip, candidates=2, select="first")
+    simulation.run(rows[:1], pipeline=pipeline)
+
+    submit_review(simulation, accept=["p0/photo#2"])
+    submit_review(simulation, accept=["p0/photo#1"])
+    simulation.run(rows[:1], pipeline=pipeline)
+
+    results = simulation.read_results()
+    assert [results[f"p0/photo#{number}"]["selected"] for number in (1, 2)] == [False, True]
+    assert len(simulation.books.tasks) == 4
+
+
+def test_redo_follows_a_renamed_row_that_once_had_more_candidates():
+    simulation = Simulation()
+    pipeline = {"id": "{key}", "steps": {"photo": build_pipeline()["steps"]["photo"]}}
+    rows = [{"key": "old", "sku": "007", "name": "mug"}]
+    simulation.run(
+        rows, pipeline=pipeline | {"steps": {"photo": pipeline["steps"]["photo"] | {"candidates": 2}}}
+    )
+    simulation.run(rows, pipeline=pipeline)
+    redo_rows(simulation, ["old"])
+
+    simulation.run([rows[0] | {"key": "new"}], pipeline=pipeline)
+
+    assert len(simulation.books.tasks) == 3

@@ -113,7 +113,9 @@ def _iter_column_sets(claimants: Sequence[Claimant], owners: Sequence[Owner]) ->
     if not owners:
         return
     new_counts = Counter(cell for claimant in claimants for cell in claimant.cells.items())
-    old_counts = Counter(cell for owner in owners for cell in owner.cells.items())
+    # A row is several owners if it had other keys in an older plan.
+    old_cells = {(owner.row_id, cell) for owner in owners for cell in owner.cells.items()}
+    old_counts = Counter(cell for _, cell in old_cells)
     new_columns, old_columns = ({column for column, _ in counts} for counts in (new_counts, old_counts))
     yield sorted(new_columns | old_columns)
     yield sorted(new_columns & old_columns)

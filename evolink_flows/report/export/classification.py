@@ -60,7 +60,7 @@ class FileClassifier:
         for spec in reversed(plan.specs if plan else ()):
             self.steps |= spec.steps
         self._has_plan, self._template, self._state = plan is not None, template, state
-        self._generations = Spool(tuple[str, str, str, bool, str, str | None, bool, bytes | None])
+        self._generations = Spool(tuple[str, str, str, bool, str, str | None, bool, bytes])
         self._tables = TemporaryDatabase(
             "CREATE TABLE generations (key, row_id, step, is_ready, id, attempt_id, has_default_id, meta);"
             "CREATE TABLE future_names (key, name, extension, file_index, is_positional);"
@@ -72,9 +72,9 @@ class FileClassifier:
             return
         keys = [self._template.get_slot_key(result) for result in results]
         ready_keys = {key for key, result in zip(keys, results, strict=True) if result.id in ready_ids}
+        meta = _encode(results[0].meta) if results else b""
         for key, result in zip(keys, results, strict=True):
             is_ready = key in ready_keys
-            meta = _encode(result.meta) if not is_ready else None
             self._generations.extend(
                 (key, row.id, result.step, is_ready, result.id, attempt_id, row.has_default_id, meta)
                 for attempt_id in (result.attempt_id, *(each.attempt_id for each in result.earlier_attempts))
@@ -117,14 +117,21 @@ class FileClassifier:
             return Classification(FileStatus.WAITING, claimant)
         if slot:
             return Classification(FileStatus.SUPERSEDED, slot)
+
+        # Without ids, an edited row cannot be told from a new one, so the file waits for any that may be it.
+        def find_waiting(edited_ids: Iterator[str]) -> Classification | None:
+            for edited_id in () if row else edited_ids:
+                if (slot := self._find_row_slot(edited_id, file.step, suffix)) and not slot.is_ready:
+                    return Classification(FileStatus.WAITING, slot, is_inferred=True)
+            return None
+
+        if waiting := find_waiting(self._iter_row_ids_by_distinctive_cell(attempt)):
+            return waiting
         successor = self._find_slot("key = ?", successor_key) if successor_key else None
         if successor and not self._has_other_files(successor.row_id, row_id):
             return Classification(FileStatus.SUPERSEDED, successor)
-        # Without ids, an edited row cannot be told from a new one, so the file waits for any that may be it.
-        for edited_id in () if row else self._iter_edited_row_ids(row_id, attempt):
-            if (slot := self._find_row_slot(edited_id, file.step, suffix)) and not slot.is_ready:
-                return Classification(FileStatus.WAITING, slot, is_inferred=True)
-        return Classification(FileStatus.DEPARTED)
+        waiting = find_waiting(self._iter_unexported_row_ids(row_id, attempt))
+        return waiting or Classification(FileStatus.DEPARTED)
 
     def find_future_name(self, file: ExportedFile, slot: Slot) -> str | None:
         """Return the name that `file` would have as the result of `slot`."""
@@ -142,11 +149,12 @@ class FileClassifier:
 
     def _find_row_slot(self, row_id: str, step: str, id_suffix: str) -> Slot | None:
         """If the generation is gone, as after a changed matrix value, any that is not ready may replace it."""
+        is_step_missing = self._find_slot("row_id = ? AND step = ?", row_id, step) is None
         return (
             self._find_slot("row_id = ? AND id = ?", row_id, row_id + id_suffix)
             or self._find_slot("row_id = ? AND step = ? AND key != id", row_id, step)
             or self._find_slot(
-                "row_id = ? AND NOT is_ready AND (step = ? OR ?)", row_id, step, step not in self.steps
+                "row_id = ? AND NOT is_ready AND (step = ? OR ?)", row_id, step, is_step_missing
             )
         )
 
@@ -156,21 +164,22 @@ class FileClassifier:
             WHERE generations.row_id = ? AND exported.row_id != ? LIMIT 1"""
         return bool(self._database.execute(statement, row_id, former_row_id))
 
-    def _iter_edited_row_ids(self, row_id: str, attempt: Attempt) -> Iterator[str]:
+    def _iter_unexported_row_ids(self, row_id: str, attempt: Attempt) -> Iterator[str]:
         if not self._has_other_files(row_id, row_id):
             yield row_id
-        meta = attempt.item.row.meta
         statement = "SELECT row_id FROM unexported WHERE meta = ? AND has_default_id LIMIT 1"
-        yield from (row[0] for row in self._database.execute(statement, _encode(meta)))
-        for cell in meta.items():
+        yield from (row[0] for row in self._database.execute(statement, _encode(attempt.item.row.meta)))
+
+    def _iter_row_ids_by_distinctive_cell(self, attempt: Attempt) -> Iterator[str]:
+        for cell in attempt.item.row.meta.items():
             statement = "SELECT new_id FROM distinctive WHERE cell = ?"
             yield from (row[0] for row in self._distinctive_cells.execute(statement, _encode(cell)))
 
     @functools.cached_property
     def _distinctive_cells(self) -> TemporaryDatabase:
-        """The cells, such as a SKU, that exactly one exported row and one row that is not ready have."""
+        """The cells, such as a SKU, that exactly one exported row and one row of the plan have."""
         database = TemporaryDatabase("CREATE TABLE new (cell, row_id); CREATE TABLE old (cell, row_id)")
-        statement = "SELECT DISTINCT row_id, meta FROM generations WHERE meta IS NOT NULL"
+        statement = "SELECT DISTINCT row_id, meta FROM generations"
         database.execute_many(
             "INSERT INTO new VALUES (?, ?)",
             (
@@ -179,7 +188,8 @@ class FileClassifier:
                 for cell in msgspec.json.decode(meta).items()
             ),
         )
-        for file in self._state.iter_files() if database.execute("SELECT 1 FROM new LIMIT 1") else ():
+        has_waiting_rows = self._find_slot("NOT is_ready")
+        for file in self._state.iter_files() if has_waiting_rows else ():
             if attempt := self._ledger.find_attempt(file.attempt_id):
                 cells = [(_encode(cell), file.row_id) for cell in attempt.item.row.meta.items()]
                 database.execute_many("INSERT INTO old VALUES (?, ?)", cells)
@@ -204,7 +214,7 @@ class FileClassifier:
         database.execute_many("INSERT INTO exported VALUES (?, ?)", exported)
         database.execute(
             """CREATE TABLE unexported AS SELECT DISTINCT row_id, meta, has_default_id FROM generations
-            WHERE meta IS NOT NULL
+            WHERE NOT is_ready
             AND row_id NOT IN (SELECT row_id FROM generations WHERE attempt_id IN (SELECT attempt_id FROM exported))"""
         )
         for table, columns in {

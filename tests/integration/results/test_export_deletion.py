@@ -284,3 +284,30 @@ def test_file_waits_while_its_edited_row_has_the_rejected_result_of_a_removed_ro
 
     remaining = read_files(target).values()
     assert [content in remaining for _, content in sorted(contents.items())] == [False, True]
+
+
+def test_file_of_an_edited_row_moves_with_it_when_a_new_row_takes_its_position(service, tmp_path, target):
+    def build_rows(**prompts):
+        return [{"model": "z-image-turbo", "prompt": text, "meta.sku": sku} for sku, text in prompts.items()]
+
+    run_rows(destination := tmp_path / "job", build_rows(A="lamp"))
+    export(destination, target)
+    (content,) = (content for name, content in read_files(target).items() if name.endswith(".png"))
+    run_rows(destination, build_rows(B="mug", A="cup [moderate]"))
+
+    export(destination, target, delete=True)
+
+    assert content in read_files(target).values()
+
+
+def test_file_waits_when_a_partial_run_renames_its_step(service, tmp_path, target):
+    rows = [*MUG, {"sku": "008", "name": "lamp"}]
+    run_rows(destination := tmp_path / "job", rows, pipeline=build_pipeline(candidates=1))
+    export(destination, target)
+    names = list_names(target)
+    edited_rows = [{"sku": "007", "name": "cup [moderate]"}]
+    run_rows(destination, edited_rows, pipeline=build_pipeline("image", candidates=1), only=["007"])
+
+    export(destination, target, delete=True, force=True)
+
+    assert list_names(target) == names

@@ -361,3 +361,33 @@ def test_corrected_failed_csv_without_ids_gives_a_moved_row_its_earlier_results(
 
     results = simulation.read_results().values()
     assert [line["task_id"] for line in results if line["meta"]["sku"] == "A"] == task_ids
+
+
+def test_redo_follows_a_renamed_row_that_once_had_more_candidates():
+    simulation = Simulation()
+    pipeline = {"id": "{key}", "steps": {"photo": build_pipeline()["steps"]["photo"]}}
+    rows = [{"key": "old", "sku": "007", "name": "mug"}]
+    simulation.run(
+        rows, pipeline=pipeline | {"steps": {"photo": pipeline["steps"]["photo"] | {"candidates": 2}}}
+    )
+    simulation.run(rows, pipeline=pipeline)
+    redo_rows(simulation, ["old"])
+
+    simulation.run([rows[0] | {"key": "new"}], pipeline=pipeline)
+
+    assert len(simulation.books.tasks) == 3
+
+
+def test_returning_candidates_go_to_their_rows_after_a_new_column_and_another_order():
+    def run_photos(rows, candidate_count):
+        simulation.run(rows, candidates=candidate_count)
+        results = simulation.read_results().values()
+        return {(result["meta"]["sku"], result["candidate"]): result["files"] for result in results}
+
+    simulation = Simulation()
+    rows = [{"model": "z-image-turbo", "prompt": "mug", "meta.sku": sku} for sku in "AB"]
+    expected = run_photos(rows, 2)
+    edited_rows = [row | {"meta.shop": "main"} for row in reversed(rows)]
+    run_photos(edited_rows, 1)
+
+    assert run_photos(edited_rows, 2) == expected

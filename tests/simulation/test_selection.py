@@ -341,18 +341,3 @@ def test_choice_of_a_run_that_buys_nothing_is_recorded():
     results = simulation.read_results()
     assert [results[f"p0/photo#{number}"]["selected"] for number in (1, 2)] == [False, True]
     assert len(simulation.books.tasks) == 4
-
-
-def test_redo_follows_a_renamed_row_that_once_had_more_candidates():
-    simulation = Simulation()
-    pipeline = {"id": "{key}", "steps": {"photo": build_pipeline()["steps"]["photo"]}}
-    rows = [{"key": "old", "sku": "007", "name": "mug"}]
-    simulation.run(
-        rows, pipeline=pipeline | {"steps": {"photo": pipeline["steps"]["photo"] | {"candidates": 2}}}
-    )
-    simulation.run(rows, pipeline=pipeline)
-    redo_rows(simulation, ["old"])
-
-    simulation.run([rows[0] | {"key": "new"}], pipeline=pipeline)
-
-    assert len(simulation.books.tasks) == 3

@@ -3,6 +3,7 @@
 Rows are matched with the earlier owners of the keys by explicit id, then by their cells, and then by position.
 """
 
+import itertools
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -51,8 +52,13 @@ def assign_keys(
     unmatched = list(owners)
     for is_current in (True, False):
         _match_rows(claimants, unmatched, is_current, lambda row: row.explicit_id, lambda row: row.row_id)
-    for columns in _iter_column_sets(claimants, unmatched):
-        for is_current in (True, False):
+    # Older plans may have other columns than the current one, and repeat its rows.
+    column_sets = [
+        _iter_column_sets(claimants, [owner for owner in unmatched if owner.is_current == is_current])
+        for is_current in (True, False)
+    ]
+    for current_columns, older_columns in itertools.zip_longest(*column_sets, fillvalue=[]):
+        for is_current, columns in ((True, current_columns), (False, older_columns)):
             get_cells = _build_cell_getter(columns)
             _match_rows(claimants, unmatched, is_current, get_cells, get_cells)
 
@@ -113,7 +119,7 @@ def _iter_column_sets(claimants: Sequence[Claimant], owners: Sequence[Owner]) ->
     if not owners:
         return
     new_counts = Counter(cell for claimant in claimants for cell in claimant.cells.items())
-    # A row is several owners if it had other keys in an older plan.
+    # A row is several owners if it was edited between older plans.
     old_cells = {(owner.row_id, cell) for owner in owners for cell in owner.cells.items()}
     old_counts = Counter(cell for _, cell in old_cells)
     new_columns, old_columns = ({column for column, _ in counts} for counts in (new_counts, old_counts))

@@ -391,3 +391,16 @@ def test_returning_candidates_go_to_their_rows_after_a_new_column_and_another_or
     run_photos(edited_rows, 1)
 
     assert run_photos(edited_rows, 2) == expected
+
+
+def test_row_that_a_partial_run_skipped_keeps_its_result_and_not_a_former_candidate():
+    simulation, rows = Simulation(), make_twins("A", "B")
+    simulation.run(rows, manifest=TEMPLATE, candidates=2)
+    simulation.run(rows, manifest=TEMPLATE)
+    expected = get_task_ids(simulation)
+    rows = make_twins("A", "B", shop="main")
+    simulation.run(rows, manifest=TEMPLATE, only=["1"])
+
+    simulation.run(rows, manifest=TEMPLATE)
+
+    assert get_task_ids(simulation) == expected

@@ -3,7 +3,6 @@
 Rows are matched with the earlier owners of the keys by explicit id, then by their cells, and then by position.
 """
 
-import itertools
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -53,14 +52,16 @@ def assign_keys(
     for is_current in (True, False):
         _match_rows(claimants, unmatched, is_current, lambda row: row.explicit_id, lambda row: row.row_id)
     # Older plans may have other columns than the current one, and repeat its rows.
-    column_sets = [
-        _iter_column_sets(claimants, [owner for owner in unmatched if owner.is_current == is_current])
+    passes = [
+        (index > 0, is_current, _build_cell_getter(columns))
         for is_current in (True, False)
+        for index, columns in enumerate(
+            _iter_column_sets(claimants, [owner for owner in unmatched if owner.is_current == is_current])
+        )
     ]
-    for current_columns, older_columns in itertools.zip_longest(*column_sets, fillvalue=[]):
-        for is_current, columns in ((True, current_columns), (False, older_columns)):
-            get_cells = _build_cell_getter(columns)
-            _match_rows(claimants, unmatched, is_current, get_cells, get_cells)
+    # Only an older row with all cells equal comes before a current one that has some.
+    for _, is_current, get_cells in sorted(passes, key=lambda each: each[0]):
+        _match_rows(claimants, unmatched, is_current, get_cells, get_cells)
 
     own_redo_keys = {key for claimant in claimants for key in claimant.keys.values()} & redo_keys
 

@@ -404,3 +404,13 @@ def test_row_that_a_partial_run_skipped_keeps_its_result_and_not_a_former_candid
     simulation.run(rows, manifest=TEMPLATE)
 
     assert get_task_ids(simulation) == expected
+
+
+def test_new_row_takes_a_former_candidate_and_not_the_redo_of_a_removed_row():
+    simulation = Simulation()
+    simulation.run(make_twins("A"), manifest=TEMPLATE, candidates=2)
+    simulation.run(make_twins("A"), manifest=TEMPLATE)
+    redo_rows(simulation, ["1"])
+
+    assert simulation.run(make_twins("B"), manifest=TEMPLATE).ok
+    assert len(simulation.books.tasks) == 2

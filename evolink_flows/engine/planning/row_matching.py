@@ -128,7 +128,14 @@ def _iter_column_sets(claimants: Sequence[Claimant], owners: Sequence[Owner]) ->
     yield sorted(new_columns & old_columns)
     unique_counts = Counter(cell[0] for cell, count in new_counts.items() if count == old_counts[cell] == 1)
     for column, _ in unique_counts.most_common():
-        yield [column]
+        if len(claimants) > 1 or not _is_part_of_input(column, claimants[0].cells):
+            yield [column]
+
+
+def _is_part_of_input(column: str, cells: Cells) -> bool:
+    """Such a cell is equal in all rows of one identity, so it is no evidence that two are the same row."""
+    text = cells[column].strip('"')
+    return any(text in value for name, value in cells.items() if name.startswith("input."))
 
 
 def _build_cell_getter(columns: list[str]) -> Callable[[Claimant | Owner], Hashable]:

@@ -137,8 +137,14 @@ def assert_exports_are_safe(model, step, results):
     for task, slot in model.exported_slots.items():
         if (sha256 := task.sha256s[0]) not in before or sha256 in after:
             continue
+        # After a change to `select: all`, a row's only clip is in the slot of its photo.
+        slots = [slot] + [
+            owner._replace(step=slot.step)
+            for photo, owner in model.owners.items()
+            if photo.sha256s == task.reference_sha256s
+        ]
         is_replaced = any(
-            other == slot or (export.has_one_file_per_step and other[:2] == slot[:2]) for other in exported
+            other in slots or (export.has_one_file_per_step and other[:2] == slot[:2]) for other in exported
         )
         is_dropped = slot not in results
         assert is_replaced or is_dropped or model.is_rejected(task, model.get_settings(slot)), (

@@ -414,3 +414,14 @@ def test_new_row_takes_a_former_candidate_and_not_the_redo_of_a_removed_row():
 
     assert simulation.run(make_twins("B"), manifest=TEMPLATE).ok
     assert len(simulation.books.tasks) == 2
+
+
+def test_new_candidate_does_not_take_the_spend_of_a_removed_row_that_was_redone():
+    simulation = Simulation()
+    simulation.run(make_twins("A", "B"), manifest=TEMPLATE)
+    redo_rows(simulation, ["2"])
+
+    summary = simulation.run(make_twins("A"), manifest=TEMPLATE, candidates=2)
+
+    first, _, third = simulation.books.tasks
+    assert sum(summary.spent.values()) == first.charged + third.charged

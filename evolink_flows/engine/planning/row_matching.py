@@ -74,6 +74,8 @@ def assign_keys(
     # Identity alone decides what is bought, so a key that its row no longer needs goes to another.
     departed = set(unmatched)
     spare_keys = [key for owner in sorted(owners, key=lambda row: row not in departed) for key in owner.keys]
+    # One that waits for a redo has no result to give, and its spend belongs to its row.
+    spare_keys = [key for key in spare_keys if key in paid_keys or key not in redo_keys]
     open_slots = [(claimant, suffix) for claimant in claimants for suffix in claimant.open_suffixes]
     # A paid key also replaces one whose attempts all failed for free.
     unpaid_slots = [

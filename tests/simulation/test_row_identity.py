@@ -425,3 +425,20 @@ def test_new_candidate_does_not_take_the_spend_of_a_removed_row_that_was_redone(
 
     first, _, third = simulation.books.tasks
     assert sum(summary.spent.values()) == first.charged + third.charged
+
+
+def test_returning_row_keeps_the_candidates_that_a_repair_bought(tmp_path):
+    def list_task_ids(sku):
+        return [line["task_id"] for line in simulation.read_results().values() if line["meta"]["sku"] == sku]
+
+    simulation, path = Simulation(), tmp_path / "failed.csv"
+    first, second = ({"id": sku, "model": "z-image-turbo", "prompt": "mug", "meta.sku": sku} for sku in "AB")
+    simulation.run([first | {"prompt": "mug [moderate]"}, second], candidates=2)
+    path.write_bytes(simulation.objects["failed.csv"].replace(b" [moderate]", b""))
+    simulation.run(str(path))
+    expected = list_task_ids("A")
+    simulation.run([second | {"prompt": "lamp"}], candidates=2)
+
+    simulation.run([first], candidates=2)
+
+    assert list_task_ids("A") == expected

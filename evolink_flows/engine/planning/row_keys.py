@@ -5,6 +5,7 @@ Rows with equal input are separate generations. `row_matching` decides which of 
 
 import functools
 import itertools
+import re
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from evolink_flows.core.text import strip_url_signatures
 from evolink_flows.engine.planning.row_matching import Cells, Claimant, Owner, assign_keys
 from evolink_flows.engine.planning.row_replacement import RowReplacements
 from evolink_flows.ledger.reader import LedgerReader, get_row_hash
+from evolink_flows.manifest.run_reports import ERROR_CODE
 
 _encode = msgspec.json.Encoder(order="sorted").encode
 _decode_cells = msgspec.json.Decoder(tuple[dict[str, msgspec.Raw], dict[str, msgspec.Raw]]).decode
@@ -198,11 +200,10 @@ class RowKeyTable:
                 "SELECT rowid, row_id, id, cells FROM planned WHERE row_key = ? ORDER BY id != ?, 1 LIMIT 1"
             )
             planned = self._planned_keys.execute(statement, key, item.row.id)
-            entry = (
-                planned[0]
-                if planned
-                else (last.sequence, item.get_row_id(), item.row.id, encode_cells(item.row))
-            )
+            row_id = item.get_row_id()
+            if ERROR_CODE.removeprefix("meta.") in item.row.meta:  # `failed.csv` lists a candidate as a row.
+                row_id = re.sub(r"#\d+$", "", row_id)
+            entry = planned[0] if planned else (last.sequence, row_id, item.row.id, encode_cells(item.row))
             entries.append((not planned, *entry, key))
         owners: dict[tuple[bool, str, bytes], Owner] = {}
         for is_older, _, row_id, generation_id, cells, key in sorted(entries):
